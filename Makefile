@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test quick lint
+
+train: .venv/.base
+	$(BIN)/python src/train.py $(value ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup $(value ARGS)
+
+quick: .venv/.dev
+	$(BIN)/python -m pytest -m "not slow" $(value ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info[:2] <= (3, 13) \
+		else "This needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@ .venv/.base

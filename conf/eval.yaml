@@ -1,0 +1,27 @@
+# These replace the values in the checkpoint's own config. All other keys come from there.
+ckpt: null     # a run's folder (its best checkpoint), or a checkpoint file
+split: null    # train, val, test or all; null: test, or val if there is none, or all of new data
+run_dir: null  # null: a new folder under runs/
+
+trainer:
+  gpus: auto
+  nodes: auto
+  device: auto
+
+launcher:
+  kind: local
+
+logger:
+  kind: none
+
+hydra:
+  help:
+    template: |
+      Scores a checkpoint, and writes summary.json and predictions.csv.
+
+      Examples:
+        python src/eval.py ckpt=runs/NAME
+        python src/eval.py ckpt=runs/NAME/checkpoints/last.pt split=val trainer.gpus=2
+        python src/eval.py ckpt=runs/NAME data=image_folder data.root=new_photos run_dir=out
+
+      The checkpoint's config names code to run, so evaluate only checkpoints that you trust.

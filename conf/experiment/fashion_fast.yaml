@@ -1,0 +1,25 @@
+# @package _global_
+# Fashion-MNIST in seconds on one GPU.
+defaults:
+  - override /data: fashion_mnist
+  - override /model: deep_cnn
+  - override /schedule: linear
+
+data:
+  batch_size: 512
+  eval_batch_size: 1024
+  val_fraction: 0.01
+
+task:
+  label_smoothing: 0.1
+
+optimizer:
+  lr: 4e-3
+  weight_decay: 0.1
+
+schedule:
+  warmup_steps: 500
+
+trainer:
+  max_epochs: 22
+  val_every: 100000  # only at the end: the last weights are the best

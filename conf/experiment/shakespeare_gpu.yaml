@@ -1,0 +1,22 @@
+# @package _global_
+# A character GPT of 10.6 million parameters: add data.root=FILE.
+defaults:
+  - shakespeare
+  - _self_
+
+model:
+  layers: 6
+  heads: 6
+  width: 384
+  dropout: 0.2
+
+data:
+  context: 256
+  batch_size: 64
+
+optimizer:
+  lr: 1e-3
+
+trainer:
+  max_steps: 2000  # a megabyte of text is overfitted beyond this
+  val_every: 250

@@ -1,0 +1,1 @@
+kind: local  # start the ranks on this machine

@@ -1,0 +1,1 @@
+kind: none  # metrics.jsonl and media/ are still written

@@ -1,0 +1,1 @@
+kind: tensorboard  # event files go to RUN/tensorboard

@@ -1,0 +1,2 @@
+_target_: ${pkg:models.deep_cnn.DeepCNN}
+widths: [64, 128, 256]  # channels of each stage

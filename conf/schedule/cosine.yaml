@@ -1,0 +1,3 @@
+_target_: ${pkg:engine.schedules.Cosine}
+warmup_steps: 0  # the rate climbs to optimizer.lr over these
+final: 0.0       # the last rate, as a share of optimizer.lr

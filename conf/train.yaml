@@ -1,0 +1,56 @@
+# Later entries win. early_stop is absent on purpose: that is what lets +early_stop=loss work.
+defaults:
+  - _self_
+  - data: sample
+  - model: cnn
+  - task: classify
+  - optimizer: adamw
+  - schedule: cosine
+  - trainer: default
+  - logger: wandb
+  - launcher: local
+  - optional local: default
+  - experiment: null
+  - debug: null
+  - sweep: null
+
+seed: 0          # weights, sample order, augmentation and dropout follow from it
+run_dir: null    # null: a new folder under runs/. The same command on the same folder continues it
+resume: null     # a run's folder: continue it with its stored config
+init_from: null  # a run's folder or a checkpoint: start a new run from its weights
+vars: {}         # your own values, to interpolate as ${vars.NAME}
+
+data:
+  batch_size: 128        # of all ranks together
+  eval_batch_size: null  # on one rank; null: batch_size, but at most 128
+  num_workers: 0         # loader processes for each rank; data on the device needs none
+
+checkpoint:
+  keep: 1        # how many of the best to keep
+  monitor: null  # null: early stopping's metric, or val/loss
+  mode: null     # min or max; null: early stopping's, or min
+  every: null    # also save every so many steps
+  interval: 5m   # also save when this much time has passed
+
+hydra:
+  help:
+    template: |
+      Trains a model, then tests its best checkpoint.
+
+      Examples:
+        python src/train.py trainer.gpus=8 +early_stop=loss
+        python src/train.py data=image_folder data.root=photos model=resnet18
+        python src/train.py resume=runs/NAME trainer.max_epochs=40
+        python src/train.py -m optimizer.lr=1e-3,3e-3 seed=0,1,2
+        python src/train.py launcher=slurm trainer.nodes=2 trainer.gpus=8 launcher.time=4h
+
+      Flags:
+        -m                sweep over every combination of the values
+        --check           start the ranks, show where they are, and time an all-reduce
+        --cfg job         print the config, and train nothing
+        --config-dir DIR  also find configs and modules in DIR
+
+      Groups, chosen as group=option (early stopping as +early_stop=option):
+
+      $APP_CONFIG_GROUPS
+      docs/config.md explains every key.

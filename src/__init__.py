@@ -1,0 +1,40 @@
+"""The public interface. Names load on first use, so that `--help` never waits for torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .api import evaluate, fit, load_config
+    from .engine.data import Batch, Data, Plan, Split
+    from .engine.schedules import Schedule
+    from .engine.task import Outputs, Phase, Task
+    from .report.run import Run, load_run
+    from .utils.distributed import gather
+    from .utils.errors import Refused, RunFailed
+    from .utils.logging.media import Image, Table, Text
+    from .utils.metrics import Mean, Rows
+
+__all__ = [
+    *("load_config", "fit", "evaluate", "load_run", "Run", "Refused", "RunFailed"),
+    *("Task", "Phase", "Outputs", "Mean", "Rows", "gather", "Image", "Table", "Text"),
+    *("Batch", "Data", "Plan", "Split", "Schedule"),
+]
+
+_HOMES = {
+    "api": ["load_config", "fit", "evaluate"],
+    "engine.data": ["Batch", "Data", "Plan", "Split"],
+    "engine.schedules": ["Schedule"],
+    "engine.task": ["Outputs", "Phase", "Task"],
+    "report.run": ["Run", "load_run"],
+    "utils.distributed": ["gather"],
+    "utils.errors": ["Refused", "RunFailed"],
+    "utils.logging.media": ["Image", "Table", "Text"],
+    "utils.metrics": ["Mean", "Rows"],
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,66 @@
+"""The commands, from Python. They can be called any number of times, in any order."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from .cli import checks, requests
+from .cli.composing import Composer, parse
+from .config import quoted
+from .launch.placement import find_seat
+from .report.run import Run
+from .utils import signals
+from .utils.errors import Refused
+
+if find_seat() is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+    signals.exit_with_parent(os.getppid())  # torchrun's ranks would outlive it
+
+
+def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
+    """The config that `src/train.py` would compose. Edit it as you like, then `fit` it."""
+    node = requests.training_config(_composer(config_dir), parse(_listed(overrides)))
+    checks.check_keys(OmegaConf.to_container(node))  # type: ignore[arg-type]
+    return node
+
+
+def fit(config: DictConfig) -> Run:
+    """Trains, tests the best checkpoint, and returns the run.
+
+    Raises `Refused` for bad input and `RunFailed` for a broken run. On an interrupt the ranks
+    save, and then `KeyboardInterrupt` is raised.
+    """
+    if config.get("resume") is not None:
+        raise Refused("Give resume= to load_config, which reads the stored config.")
+    return _run("train", config, "fit(load_config(...))")
+
+
+def evaluate(
+    ckpt: Run | str | Path, overrides: Sequence[str] = (), config_dir: str | Path | None = None
+) -> Run:
+    """Scores a run's best checkpoint, or a checkpoint file, as `src/eval.py` does."""
+    source = quoted(str(ckpt.folder if isinstance(ckpt, Run) else ckpt))
+    parsed = parse([f"ckpt={source}", *_listed(overrides)])
+    return _run("eval", requests.evaluation_config(_composer(config_dir), parsed), "evaluate(...)")
+
+
+def _run(kind: str, config: DictConfig, command: str) -> Run:
+    from .launch.start import start
+
+    request = requests.make(kind, config, command, "fit(load_config([resume={}]))")
+    with signals.listening():
+        folder = start(request)
+        signals.stop_deferring()  # an interrupt that came too late for the ranks is still one
+    assert folder is not None
+    return Run(folder)
+
+
+def _composer(config_dir: str | Path | None) -> Composer:
+    return Composer(None if config_dir is None else str(config_dir))
+
+
+def _listed(overrides: Sequence[str]) -> Sequence[str]:
+    if isinstance(overrides, str):
+        raise Refused(f"Give the overrides as a list: {overrides.split()}")
+    return overrides

@@ -1,0 +1,1 @@
+"""Datasets, and the splits that serve them to the engine."""

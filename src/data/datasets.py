@@ -1,0 +1,102 @@
+"""`data=dataset`: anyone's torch Datasets as the engine's `Data`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, TensorDataset
+
+from ..engine.data import Data, Split
+from ..utils.errors import Refused
+from ..utils.rules import Count, Fraction, Index
+from . import splitting, tensors
+from .indexed import IndexedSplit
+from .streams import StreamSplit
+
+
+def from_datasets(
+    train: Any,
+    val: Any = None,
+    test: Any = None,
+    transform: Callable | None = None,
+    eval_transform: Callable | None = None,
+    collate: Callable | None = None,
+    val_fraction: Fraction = 0.1,
+    test_fraction: Fraction = 0.1,
+    folds: Count | None = None,
+    fold: Index = 0,
+    balanced: bool = False,
+    sharded: bool | None = None,
+) -> Data:
+    """Missing splits are cut from `train`: by class, if it has `targets` or `labels`."""
+
+    def split(dataset: Any, indices: np.ndarray | None = None, training: bool = False) -> Split:
+        change = transform if training else eval_transform
+        if isinstance(dataset, IterableDataset):
+            if sharded is None:
+                raise Refused(
+                    "Say how the stream is read: data.sharded=true if it divides its samples among "
+                    "ranks and workers itself, false if every reader gets all of them."
+                )
+            return StreamSplit(dataset, sharded, change, collate)
+        weights = splitting.class_weights(labels[indices]) if training and balanced else None
+        if _fits_on_device(dataset) and not (change or collate):
+            rows = slice(None) if indices is None else torch.from_numpy(indices)
+            return tensors.TensorSplit(*(t[rows] for t in dataset.tensors), weights=weights)
+        return IndexedSplit(dataset, indices, change, collate, weights)
+
+    if isinstance(train, IterableDataset):
+        if val is None or folds or balanced:
+            raise Refused("A stream cannot be cut or balanced. Give it a data.val of its own.")
+        splits = {"train": split(train, training=True), "val": split(val)}
+        return Data(splits | ({} if test is None else {"test": split(test)}), _facts(train, None))
+
+    found = _labels(train)
+    if balanced and found is None:
+        raise Refused("data.balanced needs the classes: give the dataset a `targets` attribute.")
+    if folds and val is not None:
+        raise Refused("data.folds cuts its own validation sets. Set data.val=null.")
+    labels = np.zeros(len(train), dtype=int) if found is None else found
+    # Whoever brings a validation set has made the splits, and keeps all of the training set.
+    rest, held = splitting.cut(labels, test_fraction if test is None and val is None else 0)
+    kept, cut = splitting.train_and_val(labels[rest], val_fraction * (val is None), folds, fold)
+    splits = {
+        "train": split(train, rest[kept], training=True),
+        "val": split(train, rest[cut]) if val is None else split(val),
+    }
+    if test is not None or len(held):
+        splits["test"] = split(train, held) if test is None else split(test)
+    info = _facts(train, found)
+    first = splits["train"].sample(0) if isinstance(splits["train"], IndexedSplit) else train[0]
+    if isinstance(first, tuple | list) and hasattr(first[0], "shape"):
+        info = {"input_shape": list(first[0].shape)} | info
+    return Data(splits, info)
+
+
+def _fits_on_device(dataset: Any) -> bool:
+    plain = type(dataset).__getitem__ is TensorDataset.__getitem__
+    return plain and sum(tensor.nbytes for tensor in dataset.tensors) <= tensors.SIZE_LIMIT
+
+
+def _labels(dataset: Any) -> np.ndarray | None:
+    own = dataset.tensors[1:2] if isinstance(dataset, TensorDataset) else ()
+    for given in (getattr(dataset, "targets", None), getattr(dataset, "labels", None), *own):
+        if isinstance(given, torch.Tensor | np.ndarray) or (
+            isinstance(given, list) and all(isinstance(label, int) for label in given)
+        ):
+            labels = np.asarray(given)
+            if labels.shape == (len(dataset),) and labels.dtype.kind in "iu":
+                return labels
+    return None
+
+
+def _facts(dataset: Any, labels: np.ndarray | None) -> dict[str, Any]:
+    """A dataset may add facts of its own, in a dict named `info`."""
+    facts: dict[str, Any] = {}
+    if labels is not None and len(labels):
+        facts["num_classes"] = int(labels.max()) + 1
+    if classes := list(getattr(dataset, "classes", ())):
+        facts |= {"classes": [str(name) for name in classes], "num_classes": len(classes)}
+    own = getattr(dataset, "info", None)
+    return facts | (own if isinstance(own, dict) else {})

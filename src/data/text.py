@@ -1,0 +1,118 @@
+"""`data=text`: a text file as characters. It is encoded once, and all ranks map that one file."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from ..engine.data import Data
+from ..utils import files
+from ..utils.errors import Refused
+from ..utils.project import cache_folder
+from ..utils.rules import Count, Fraction
+from .indexed import IndexedSplit
+
+PADDING = -1  # a target that counts for nothing
+CHUNK = 2**22  # characters in memory at once
+
+
+class Windows(Dataset):
+    """Pairs of `context` tokens and the tokens that follow them. Each token is a target once."""
+
+    def __init__(self, tokens: np.ndarray, context: int, jitter: bool) -> None:
+        self.tokens, self.context, self.jitter = tokens, context, jitter
+
+    def __len__(self) -> int:
+        targets = max(len(self.tokens) - 1, 0)
+        return targets // self.context if self.jitter else -(-targets // self.context)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        start = index * self.context
+        if self.jitter:  # so that every epoch cuts the text anew
+            start = min(
+                start + np.random.randint(self.context), len(self.tokens) - self.context - 1
+            )
+        window = np.full(self.context + 1, PADDING)
+        piece = self.tokens[start : start + self.context + 1]
+        window[: len(piece)] = piece
+        return torch.from_numpy(window[:-1].clip(0)), torch.from_numpy(window[1:])
+
+
+def text(
+    root: str,
+    context: Count = 64,
+    val_fraction: Fraction = 0.1,
+    test_fraction: Fraction = 0.0,
+    trained_on: Mapping[str, Any] | None = None,
+) -> Data:
+    """The file's end is held out: first the validation part, then the test part."""
+    if not Path(root).is_file():
+        raise Refused(f"data=text reads one text file, and data.root {root} is a folder.")
+    trained_on = trained_on or {}
+    context = trained_on.get("context", context)
+    tokens, facts = _encoded(Path(root), trained_on.get("vocabulary"))
+    val_start = int(len(tokens) * (1 - val_fraction - test_fraction))
+    test_start = int(len(tokens) * (1 - test_fraction))
+    parts = {
+        "train": tokens[: max(val_start, 0)],
+        "val": tokens[val_start:test_start],
+        "all": tokens,
+    }
+    parts |= {"test": tokens[test_start:]} if test_fraction else {}
+    splits = {
+        name: IndexedSplit(Windows(part, context, jitter=name == "train" and not trained_on))
+        for name, part in parts.items()
+    }
+    return Data(
+        splits, {"vocabulary": facts["vocabulary"], "context": context}, facts["fingerprint"]
+    )
+
+
+def _encoded(path: Path, known: str | None) -> tuple[np.ndarray, dict[str, str]]:
+    status, cache = path.stat(), cache_folder("text")
+    key = hashlib.sha256(ascii([str(path), status.st_size, status.st_mtime_ns, known]).encode())
+    stem = cache / key.hexdigest()[:24]
+    with files.one_at_a_time(cache):
+        if not stem.with_suffix(".json").exists():
+            facts = _encode(path, known, stem.with_suffix(".bin"))
+            files.write_text(stem.with_suffix(".json"), json.dumps(facts))
+    facts = json.loads(stem.with_suffix(".json").read_text())
+    return np.memmap(stem.with_suffix(".bin"), facts["dtype"], mode="r"), facts
+
+
+def _encode(path: Path, known: str | None, target: Path) -> dict[str, str]:
+    seen, digest = np.zeros(0x110000, dtype=bool), hashlib.sha256()
+    for codes in _code_points(path):
+        seen[codes] = True
+        digest.update(codes.tobytes())
+    found = "".join(map(chr, np.flatnonzero(seen)))
+    if not found or "\0" in found:
+        raise Refused(f"{path} is {'not UTF-8 text. Save it as UTF-8' if found else 'empty'}.")
+    vocabulary = known or found
+    if unknown := sorted(set(found) - set(vocabulary)):
+        raise Refused(f"{path} has characters that the model never saw: {''.join(unknown[:40])!r}")
+    table = np.zeros(len(seen), dtype=np.min_scalar_type(len(vocabulary)))
+    table[[ord(character) for character in vocabulary]] = np.arange(len(vocabulary))
+    with files.replacing(target) as temporary, temporary.open("wb") as file:
+        for codes in _code_points(path):
+            file.write(table[codes].tobytes())
+    return {
+        "vocabulary": vocabulary,
+        "dtype": table.dtype.name,
+        "fingerprint": digest.hexdigest()[:16],
+    }
+
+
+def _code_points(path: Path) -> Iterator[np.ndarray]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            while chunk := file.read(CHUNK):
+                yield np.frombuffer(chunk.encode("utf-32-le"), "<u4")
+    except UnicodeError:
+        raise Refused(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

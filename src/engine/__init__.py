@@ -1,0 +1,1 @@
+"""The training loop and the contracts that it runs on. Start with `loop.py`."""

@@ -1,0 +1,78 @@
+"""The contract between the engine and the data, and the arithmetic of who takes which sample."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import count, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..utils import seeding
+
+Batch = Any  # tensors, in any nest of tuples, lists and dicts
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Says which samples this rank takes. A `Split` only has to fetch them."""
+
+    seed: int
+    batch_size: int  # of all ranks together
+    eval_batch_size: int  # never split, so scores cannot depend on the number of ranks
+    accumulate: int = 1
+    num_workers: int = 0
+    eval_samples: int | None = None
+    rank: int = 0
+    world_size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def shares(self) -> list[slice]:
+        """This rank's parts of a global batch, one for each accumulation."""
+        parts, first = self.world_size * self.accumulate, self.rank * self.accumulate
+        edges = range(first, first + self.accumulate + 1)
+        return [slice(*ends) for ends in pairwise(self.batch_size * i // parts for i in edges)]
+
+    def train_indices(
+        self, size: int, start: int, weights: np.ndarray | None = None
+    ) -> Iterator[np.ndarray]:
+        """The global batch of every step from `start` on, whatever the number of ranks."""
+        steps = size // self.batch_size
+        first_epoch, skip = divmod(start, steps)
+        for epoch in count(first_epoch):
+            random = seeding.generator("order", self.seed, epoch)
+            if weights is None:
+                order = random.permutation(size)
+            else:
+                order = random.choice(size, size, p=weights / weights.sum())
+            yield from order[: steps * self.batch_size].reshape(steps, -1)[skip:]
+            skip = 0
+
+    def eval_indices(self, size: int) -> list[range]:
+        """This rank's evaluation batches. The ranks take them in turn, and some may get none."""
+        size, batch = min(size, self.eval_samples or size), self.eval_batch_size
+        starts = range(self.rank * batch, size, self.world_size * batch)
+        return [range(start, min(start + batch, size)) for start in starts]
+
+
+class Split(ABC):
+    """Training, validation or test samples, delivered on `plan.device`."""
+
+    size: int | None = None  # None for a stream
+    paths: list[str] | None = None  # each sample's file, for predictions.csv
+
+    @abstractmethod
+    def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
+        """For every step from `start` on, without end: a batch for each of `plan.shares()`."""
+
+    @abstractmethod
+    def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
+        """For each of `plan.eval_indices()`: the number of samples, and their batch."""
+
+
+@dataclass(frozen=True)
+class Data:
+    splits: Mapping[str, Split]  # "train", "val", and "test" if there is one
+    info: Mapping[str, Any] = field(default_factory=dict)  # plain values, such as num_classes
+    fingerprint: str = ""  # tells this data from other data, when a run is resumed

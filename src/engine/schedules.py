@@ -1,0 +1,67 @@
+"""The learning rate as a function of the step: each schedule scales the optimizer's own rate."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..utils.rules import Count, Fraction, Index, Mode, NotNegative
+from .stopping import Goal, Patience
+
+
+@dataclass
+class Schedule:
+    """A linear warm-up, then a constant rate. Subclasses override `decay`."""
+
+    warmup_steps: Index = 0
+
+    def factor(self, steps_done: int, total: int) -> float:
+        if steps_done < self.warmup_steps:
+            return (steps_done + 1) / self.warmup_steps
+        return self.decay((steps_done - self.warmup_steps) / max(total - self.warmup_steps, 1))
+
+    def decay(self, progress: float) -> float:
+        """The factor as `progress` runs from 0, after the warm-up, to 1."""
+        return 1.0
+
+    def observe(self, metrics: Mapping[str, float]) -> None:
+        """Sees every synced validation, in order, and sees them all again on a resume."""
+
+
+@dataclass
+class Linear(Schedule):
+    final: NotNegative = 0.0
+
+    def decay(self, progress: float) -> float:
+        return self.final + (1 - self.final) * (1 - progress)
+
+
+@dataclass
+class Cosine(Schedule):
+    final: NotNegative = 0.0
+
+    def decay(self, progress: float) -> float:
+        return self.final + (1 - self.final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass
+class Plateau(Schedule):
+    """Multiplies the rate by `cut` whenever `patience` validations in a row bring no gain."""
+
+    monitor: str = "val/loss"
+    mode: Mode = "min"
+    patience: Count = 2
+    min_delta: NotNegative = 0.0
+    cut: Fraction = 0.5
+
+    def __post_init__(self) -> None:
+        self._patience = Patience(Goal(self.monitor, self.mode), self.patience, self.min_delta)
+        self._scale = 1.0
+
+    def decay(self, progress: float) -> float:
+        return self._scale
+
+    def observe(self, metrics: Mapping[str, float]) -> None:
+        self._patience.observe(metrics)
+        if self._patience.exhausted:
+            self._scale *= self.cut
+            self._patience.waited = 0

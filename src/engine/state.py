@@ -1,0 +1,63 @@
+"""How far a run has come. It is the same on every rank, and a checkpoint holds all of it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..utils.metrics import Window
+from .schedules import Schedule
+from .stopping import Goal, Patience
+
+
+@dataclass
+class State:
+    goal: Goal  # of the best checkpoint
+    keep: int
+    early_stop: Patience | None = None
+    schedules: Sequence[Schedule] = ()
+    step: int = 0
+    owes_validation: bool = False  # a stop cut this step's validation short
+    validations: dict[int, dict[str, float]] = field(default_factory=dict)
+    kept: list[int] = field(default_factory=list)  # the best steps, the best one first
+    window: Window = field(default_factory=Window)  # training metrics since the last log
+
+    def record(self, metrics: dict[str, float]) -> None:
+        self.validations[self.step] = metrics
+        self.owes_validation = False
+        self._announce(metrics)
+        if math.isfinite(self.goal.cost(metrics)):
+            self.kept = sorted([*self.kept, self.step], key=self._rank)[: self.keep]
+
+    def _rank(self, step: int) -> tuple[float, int]:
+        return self.goal.cost(self.validations[step]), step  # of equals, the earlier wins
+
+    def _announce(self, metrics: Mapping[str, float]) -> None:
+        for listener in (*self.schedules, self.early_stop):
+            if listener is not None:
+                listener.observe(metrics)
+
+    def outcome(self, total: int) -> str | None:
+        """The run's final status, or None while there is more to do."""
+        if self.owes_validation:
+            return None
+        if self.early_stop and self.early_stop.exhausted:
+            return "early_stopped"
+        return "finished" if self.step >= total else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "owes_validation": self.owes_validation,
+            "validations": self.validations,
+            "kept": self.kept,
+            "window": self.window.sums(),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.step, self.owes_validation = saved["step"], saved["owes_validation"]
+        self.validations, self.kept = saved["validations"], saved["kept"][: self.keep]
+        self.window.restore(saved["window"])
+        # Patience and plateaus follow from the history, so changed settings simply apply.
+        for metrics in self.validations.values():
+            self._announce(metrics)

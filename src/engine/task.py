@@ -1,0 +1,66 @@
+"""The contract between the engine and what is learnt."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..utils.logging.media import Media
+from ..utils.metrics import Mean, Rows
+from .data import Batch
+from .schedules import Schedule
+
+Loss = Mean | Mapping[str, Mean]  # a mapping holds "loss"; its other entries are only logged
+Outputs = Mapping[str, Mean | Rows]
+OptimizerFactory = Callable[..., torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One optimizer's part of a step. Whatever is left out comes from the task or the config."""
+
+    parameters: Iterable[nn.Parameter] | Iterable[dict[str, Any]]  # groups may set "lr_scale"
+    optimizer: OptimizerFactory | None = None
+    schedule: Schedule | None = None
+    loss: Callable[[Batch], Loss] | None = None
+    name: str = ""  # in metrics: train/NAME/loss
+
+
+class Task(nn.Module):
+    """Says what to minimise and what to measure. It knows nothing of ranks."""
+
+    steps_done: Tensor  # on the device, so that a CUDA graph sees it change
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model: Any = model
+
+    def loss(self, batch: Batch) -> Loss:
+        raise NotImplementedError(f"{type(self).__name__} needs a loss(batch) method.")
+
+    def evaluate(self, batch: Batch) -> Outputs:
+        """Measures one batch, in eval mode and without gradients."""
+        loss = self.loss(batch)
+        return {"loss": loss} if isinstance(loss, Mean) else loss
+
+    def score(self, rows: Mapping[str, Tensor]) -> Mapping[str, float | Tensor | Media]:
+        """Runs once for each evaluation, with the `Rows` of the whole set, on the CPU."""
+        return {}
+
+    def predictions(self, rows: Mapping[str, Tensor]) -> Mapping[str, Sequence[Any]]:
+        """The columns of predictions.csv. By default, the `Rows` with one number a sample."""
+        flat = {name: row for name, row in rows.items() if row.shape[1:].numel() == 1}
+        return {name: row.flatten().tolist() for name, row in flat.items()}
+
+    def phases(self) -> Sequence[Phase]:
+        """The updates of one step, in order."""
+        return [Phase(self.parameters())]
+
+    def after_step(self) -> None:
+        """Runs after the last phase, without gradients."""
+
+    def trained_model(self) -> nn.Module:
+        """What `load_run(folder).model` gives."""
+        return self.model

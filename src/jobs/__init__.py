@@ -1,0 +1,1 @@
+"""What every rank does once it has met the others: train, evaluate or check the cluster."""

@@ -1,0 +1,63 @@
+"""What a launcher asks of the ranks."""
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from ..config import Config
+from ..utils import distributed
+from ..utils.errors import Ending
+
+
+@dataclass(frozen=True)
+class Request:
+    """Plain data: no model or dataset ever travels to a rank."""
+
+    kind: str  # "train", "eval" or "check"
+    config: Config
+    command: str = ""  # as the user gave it
+    resume_command: str = "resume={}"  # the run's folder goes between the braces
+
+
+class Job:
+    def __init__(self, request: Request, device: torch.device) -> None:
+        self.request, self.config, self.device = request, request.config, device
+        self.first = distributed.rank() == 0
+
+    def run(self) -> str | None:
+        """Returns the folder that holds the results."""
+        raise NotImplementedError
+
+    def abandon(self, ending: Ending, arose_here: bool) -> None:
+        """Tidies up after `ending`, perhaps from another thread. It may hold no collective."""
+
+    def describe_ranks(self) -> str:
+        hosts = Counter(distributed.from_all(socket.gethostname()))
+        count = hosts.total()
+        kind = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        spread = f", {len(hosts)} hosts" if len(hosts) > 1 else ""
+        return f"{count} {'rank' if count == 1 else 'ranks'} ({kind}{spread})"
+
+
+@contextmanager
+def torch_settings(device: torch.device, deterministic: bool) -> Iterator[None]:
+    """Sets torch up for a job, and leaves a notebook's own settings as they were."""
+    with ExitStack() as undo:
+        if deterministic and not torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            undo.callback(torch.use_deterministic_algorithms, False)
+        if device.type == "cuda":
+            undo.callback(
+                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
+            )
+            torch.backends.cudnn.benchmark = not deterministic
+            torch.cuda.set_device(device)
+            # A graph cannot be captured on the default stream, and DDP keeps the one it was made on.
+            undo.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
+        yield

@@ -1,0 +1,120 @@
+"""Builds the data and the task, and refuses what would otherwise fail an epoch later."""
+
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import build
+from ..config import Config
+from ..data.overfit import one_batch
+from ..engine import weights
+from ..engine.data import Data, Plan, Split
+from ..engine.evaluation import evaluate, evaluating
+from ..engine.loop import Timetable
+from ..engine.task import Task
+from ..engine.update import autocast
+from ..utils import checkpoint_file, distributed
+from ..utils.errors import Refused, RunFailed, did_you_mean
+from ..utils.logging.console import say, warn
+from ..utils.metrics import Mean
+from ..utils.run_folder import find_checkpoint
+
+STREAM_VAL_EVERY = 1000  # a stream has no epochs
+
+
+def training_data(config: Config) -> Data:
+    data = build.data(config)
+    for name in ("train", "val"):
+        if name not in data.splits or data.splits[name].size == 0:
+            raise Refused(f"The data has no {name} samples. Add some, or check data.root.")
+    size, batch_size = data.splits["train"].size, config["data"]["batch_size"]
+    if size is not None and size < batch_size:
+        raise Refused(
+            f"The training set has {size} samples, fewer than one batch of {batch_size}. "
+            f"Set data.batch_size={size} or less."
+        )
+    if size is None and config["trainer"]["max_steps"] is None:
+        raise Refused("A stream has no epochs. Set trainer.max_steps.")
+    if config["trainer"]["overfit"]:
+        return one_batch(data, batch_size)
+    return data
+
+
+def timetable(config: Config, data: Data) -> Timetable:
+    trainer, size = config["trainer"], data.splits["train"].size
+    epoch = STREAM_VAL_EVERY if size is None else size // config["data"]["batch_size"]
+    return Timetable(
+        total=trainer["max_steps"] or trainer["max_epochs"] * epoch,
+        log_every=trainer["log_every"],
+        val_every=trainer["val_every"] or epoch,
+        save_every=config["checkpoint"]["every"],
+    )
+
+
+def new_task(config: Config, data: Data, device: torch.device) -> Task:
+    def initialise(model: nn.Module) -> None:
+        if config["init_from"]:
+            _load_what_fits(model, config["init_from"])
+
+    return build.task(config, data.info, device, initialise=initialise)
+
+
+def _load_what_fits(model: nn.Module, source: str) -> None:
+    path = find_checkpoint(source)
+    saved = checkpoint_file.read(path)["model"]
+    problems = weights.misfits(model.state_dict(), saved)
+    fitting = {name: value for name, value in saved.items() if name not in problems}
+    listed = "\n  ".join([*list(problems.values())[:10], *["..."] * (len(problems) > 10)])
+    if not any(name in fitting for name, _ in model.named_parameters()):
+        raise Refused(f"init_from: no weight in {path} fits this model:\n  {listed}")
+    model.load_state_dict(fitting, strict=False)
+    say(f"Starting from {len(fitting)} tensors of {path}.")
+    if problems:
+        warn(f"These do not fit, and start fresh:\n  {listed}")
+
+
+def check_monitors(config: Config, task: Task, val: Split, plan: Plan) -> None:
+    """Evaluates one batch. Only a metric that `score` gives needs a whole validation."""
+    sections = {name: config.get(name) or {} for name in ("early_stop", "schedule", "checkpoint")}
+    monitors = {name: part["monitor"] for name, part in sections.items() if "monitor" in part}
+    dtype = build.DTYPES[build.precision(config, plan.device)]
+
+    def averaged() -> list[str]:
+        lone = replace(plan, world_size=1, num_workers=0)
+        with closing(val.eval_batches(lone)) as batches:  # type: ignore[type-var]
+            for _, batch in batches:
+                with evaluating(task), autocast(plan.device, dtype):
+                    outputs: Mapping[str, Any] = task.evaluate(batch)
+                return [f"val/{key}" for key, value in outputs.items() if isinstance(value, Mean)]
+        return []
+
+    reported = distributed.on_first("trying a validation batch", averaged)
+    if not set(monitors.values()) <= set(reported):
+        scores = evaluate(task, val, "val", plan, dtype)
+        reported += [name for name in (scores.metrics if scores else ()) if name not in reported]
+    for section, monitor in monitors.items():
+        if monitor not in reported:
+            raise Refused(
+                f"{section}.monitor is {monitor}, which the task does not report."
+                f"{did_you_mean(monitor, reported)} It reports {', '.join(reported)}."
+            )
+
+
+def rehearse(config: Config) -> None:
+    """Tries the set-up here on the CPU, before a queue or a sweep spends hours on it."""
+    cpu = torch.device("cpu")
+    try:
+        data = training_data(config)
+        plan = build.lone_plan(config, cpu)
+        plan = replace(plan, eval_samples=plan.eval_batch_size)
+        task = new_task(config, data, cpu)
+        with suppress(RunFailed):  # `score` may need more than one batch
+            check_monitors(config, task, data.splits["val"], plan)
+    except Refused:
+        raise
+    except Exception as error:  # it may work where the job runs
+        warn(f"The set-up could not be tried here ({type(error).__name__}: {error}).")

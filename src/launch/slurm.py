@@ -1,0 +1,110 @@
+"""Submits runs to SLURM, from a snapshot of the code that later edits cannot reach."""
+
+import json
+import math
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from ..config import Config
+from ..jobs import narration, preparation
+from ..jobs.job import Request
+from ..utils.errors import Refused
+from ..utils.logging.console import say
+from ..utils.rules import seconds
+from . import placement, snapshot
+
+WARNING_SECONDS = 120  # before the time limit, to save in
+JOB_RECORD = "slurm-job.txt"
+
+
+def submit(request: Request) -> str:
+    if request.kind != "train":
+        raise Refused(
+            "launcher=slurm submits training. For the rest: sbatch slurm/multinode.sh --check"
+        )
+    folder = Path(request.config["run_dir"])
+    submit_all([request], folder, array=False)
+    return str(folder)
+
+
+def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> None:
+    """Queues one run, or a sweep's runs as one job array."""
+    config = requests[0].config
+    if shutil.which("sbatch") is None:
+        raise Refused(
+            "launcher=slurm needs sbatch, which is not on the PATH. Submit from a login node."
+        )
+    if len({tuple(_options(request.config)) for request in requests}) > 1:
+        raise Refused(
+            "A job array has one shape. Do not sweep trainer.gpus, trainer.nodes or launcher."
+        )
+    _check_not_queued(folder)
+    placement.check_importable(config)
+    if config["launcher"]["rehearse"] and not array:  # a sweep has tried its trials already
+        preparation.rehearse(config)
+
+    new_folders = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+    code = snapshot.take(folder, config)
+    (code / "requests.json").write_text(json.dumps([asdict(request) for request in requests]))
+    log = folder / ("slurm-{}.log" if array else "slurm.log")
+    command = [
+        *("sbatch", "--parsable", f"--job-name={folder.name}", f"--chdir={Path.cwd()}"),
+        f"--output={str(folder).replace('%', '%%')}/{log.name.format('%a')}",
+        *[f"--array=0-{len(requests) - 1}"] * array,
+        *_options(config),
+        *(str(code / "slurm" / "multinode.sh"), "--submitted", str(code / "requests.json")),
+    ]
+    environment = os.environ | {"INSTEP_PROJECT": str(code), "INSTEP_PYTHON": sys.executable}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        shutil.rmtree(new_folders[-1] if new_folders else code)
+        raise Refused(f"{done.stderr.strip()}\nThe options were: {shlex.join(_options(config))}")
+    job = done.stdout.strip().splitlines()[-1].partition(";")[0]
+    (folder / JOB_RECORD).write_text(job)
+    say(f"Submitted job {job}" + (f", an array of {len(requests)} trials." if array else "."))
+    say(f"  log  {narration.short(log.with_name(log.name.format('*')))}")
+
+
+def _options(config: Config) -> list[str]:
+    trainer, launcher = config["trainer"], config["launcher"]
+    limit, ranks = seconds(launcher["time"]), trainer["gpus"]
+    cpu = trainer["device"] == "cpu"
+    options = {
+        "nodes": trainer["nodes"],
+        "ntasks-per-node": ranks,
+        "gpus-per-node": 0
+        if cpu
+        else f"{launcher['gpu_type']}:{ranks}"
+        if launcher["gpu_type"]
+        else ranks,
+        "cpus-per-task": launcher["cpus_per_gpu"],
+        "time": math.ceil(limit / 60),
+        "signal": f"B:USR1@{int(min(WARNING_SECONDS, limit / 4))}",
+        **{key: launcher[key] for key in ("partition", "account", "qos", "constraint", "mem")},
+    }
+    named = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    return named + launcher["options"]
+
+
+def _check_not_queued(folder: Path) -> None:
+    if (folder / JOB_RECORD).exists():
+        job = (folder / JOB_RECORD).read_text()
+        command = ["squeue", "--noheader", f"--jobs={job}", "--format=%j"]
+        names = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        if folder.name in names.splitlines():
+            raise Refused(
+                f"Job {job} is already queued or running for {folder}. First: scancel {job}"
+            )
+
+
+def submitted(file: Path) -> Request:
+    """Inside the job: what `submit_all` queued."""
+    requests = json.loads(file.read_text())
+    sys.path[:0] = [str(path) for path in (file.parent / "modules",) if path.exists()]
+    return Request(**requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])

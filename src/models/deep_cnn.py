@@ -1,0 +1,25 @@
+import torch
+from torch import Tensor, nn
+
+from ..utils.rules import Count
+
+
+class DeepCNN(nn.Module):
+    """Stages of two convolutions, with pooling between them and a global average at the end."""
+
+    def __init__(self, input_shape: list[int], num_classes: Count, widths: list[Count]) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        channels = input_shape[0]
+        for width in widths:
+            layers += [nn.MaxPool2d(2)] if layers else []
+            for _ in range(2):
+                convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+                layers += [convolution, nn.BatchNorm2d(width), nn.GELU()]
+                channels = width
+        self.body = nn.Sequential(*layers)
+        self.head = nn.Linear(channels, num_classes)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.body(images).mean((2, 3)))

@@ -1,0 +1,36 @@
+from torch import Tensor, nn
+
+from ..utils.rules import Count
+
+
+class GAN(nn.Module):
+    """A small convolutional generator and discriminator. Calling it turns noise into images."""
+
+    def __init__(self, input_shape: list[int], noise_size: Count = 64, width: Count = 32) -> None:
+        super().__init__()
+        channels, self.height, self.width = input_shape
+        self.noise_size = noise_size
+        grid = (2 * width, -(-self.height // 4), -(-self.width // 4))
+        cells = grid[0] * grid[1] * grid[2]
+        self.generator = nn.Sequential(
+            nn.Linear(noise_size, cells),
+            nn.Unflatten(1, grid),
+            nn.GroupNorm(1, 2 * width),
+            nn.ReLU(),
+            nn.ConvTranspose2d(2 * width, width, 4, stride=2, padding=1),
+            nn.GroupNorm(1, width),
+            nn.ReLU(),
+            nn.ConvTranspose2d(width, channels, 4, stride=2, padding=1),
+            nn.Tanh(),
+        )
+        self.discriminator = nn.Sequential(
+            nn.Conv2d(channels, width, 3, stride=2, padding=1),
+            nn.LeakyReLU(0.2),
+            nn.Conv2d(width, 2 * width, 3, stride=2, padding=1),
+            nn.LeakyReLU(0.2),
+            nn.Flatten(),
+            nn.Linear(cells, 1),
+        )
+
+    def forward(self, noise: Tensor) -> Tensor:
+        return self.generator(noise)[..., : self.height, : self.width]

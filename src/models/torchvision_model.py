@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ..utils import files
+from ..utils.errors import Refused, RunFailed, did_you_mean
+from ..utils.project import cache_folder
+from ..utils.rules import Count
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class TorchvisionModel(nn.Module):
+    """A torchvision classifier with a new last layer.
+
+    `weights` is null, one of torchvision's names such as DEFAULT, or a file with a state dict.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        num_classes: Count,
+        weights: str | None = None,
+        outputs: Count | None = None,
+        restoring: bool = False,
+    ) -> None:
+        super().__init__()
+        self.net = _load(name, None if restoring else weights)
+        linear = [
+            path for path, module in self.net.named_modules() if isinstance(module, nn.Linear)
+        ]
+        if not linear:
+            raise Refused(
+                f"model.name={name} does not end in a linear layer. Choose another model."
+            )
+        self.head_path, self.pretrained = linear[-1], weights is not None
+        self.net.set_submodule(
+            self.head_path, nn.Linear(self.head.in_features, outputs or num_classes)
+        )
+        # ImageNet's statistics, for images that run from -1 to 1.
+        self.register_buffer(
+            "mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1) * 2 - 1, persistent=False
+        )
+        self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1) * 2, persistent=False)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.net.get_submodule(self.head_path)  # type: ignore[return-value]
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.expand(-1, 3, -1, -1)  # grey becomes RGB
+        return self.net((images - self.mean) / self.std if self.pretrained else images)
+
+
+def _load(name: str, weights: str | None) -> nn.Module:
+    from torchvision import models
+
+    if name not in (known := models.list_models(models)):
+        raise Refused(f"torchvision has no classifier named {name}.{did_you_mean(name, known)}")
+    if weights is None or Path(weights).is_file():
+        net = models.get_model(name)
+        if weights is not None:
+            net.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+        return net
+    if weights not in (offered := models.get_model_weights(name).__members__):
+        raise Refused(f"model.weights={weights} is neither a file nor one of {', '.join(offered)}.")
+    try:
+        with files.one_at_a_time(cache_folder("weights")):
+            return models.get_model(name, weights=weights)
+    except OSError as error:
+        raise RunFailed(
+            f"{offered[weights].url} could not be downloaded: {error}\n"
+            "Fetch it on another machine, and set model.weights=FILE."
+        ) from error

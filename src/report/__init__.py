@@ -1,0 +1,1 @@
+"""Reading runs: the `Run` object, tables and curves."""

@@ -1,0 +1,98 @@
+"""A run's folder, as an object."""
+
+import csv
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig
+
+from .. import config as configs
+from ..utils.errors import Refused
+from ..utils.run_folder import RunFolder, check_format, find_checkpoint
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ..engine.data import Batch
+
+
+@dataclass(frozen=True)
+class Run:
+    """A training run or an evaluation. All but `model` is read afresh, so it may be live."""
+
+    folder: Path
+
+    @property
+    def config(self) -> DictConfig:
+        return configs.as_node(configs.read(RunFolder(self.folder).config))
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return RunFolder(self.folder).read_summary()
+
+    @property
+    def status(self) -> str | None:
+        """None while a submitted run waits in the queue."""
+        return self.summary.get("status")
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The best checkpoint's validation and test scores."""
+        return self.summary.get("metrics", {})
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """The lines of metrics.jsonl."""
+        return RunFolder(self.folder).history()
+
+    @property
+    def predictions(self) -> list[dict[str, str]]:
+        """The rows of an evaluation's predictions.csv."""
+        path = self.folder / "predictions.csv"
+        if not path.exists():
+            raise Refused(f"{self.folder} has no predictions. Use evaluate(run).predictions.")
+        with path.open(encoding="utf-8", newline="") as file:
+            return list(csv.DictReader(file))
+
+    @cached_property
+    def model(self) -> "nn.Module":
+        """The best checkpoint's model, on the CPU and in eval mode."""
+        import torch
+
+        from .. import build
+        from ..engine import weights
+        from ..utils import checkpoint_file
+
+        saved = checkpoint_file.read(find_checkpoint(self.summary.get("checkpoint", self.folder)))
+        task = build.task(
+            saved["config"], saved["data"]["info"], torch.device("cpu"), restoring=True
+        )
+        weights.restore(task, saved)
+        return task.trained_model().eval()
+
+    def batches(self, split: str = "test") -> Iterator["Batch"]:
+        """A split's batches as the model sees them, on the CPU and in dataset order."""
+        import torch
+
+        from .. import build
+
+        config = configs.resolve(self.config)
+        splits = build.data(config).splits
+        if split not in splits:
+            raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
+        plan = build.lone_plan(config, torch.device("cpu"))
+        return (batch for _, batch in splits[split].eval_batches(plan))
+
+
+def load_run(folder: str | Path) -> Run:
+    """Opens a run, finished or not. Its config names code to run, so open only trusted ones."""
+    files = RunFolder(Path(folder).expanduser().resolve())
+    if not files.config.is_file():
+        raise Refused(f"{folder} is not a run's folder: it has no config.yaml.")
+    if files.record.exists():
+        check_format(json.loads(files.record.read_text("utf-8"))["format"], files.path)
+    return Run(files.path)

@@ -1,0 +1,1 @@
+"""What is learnt. A task says what to minimise and what to measure."""

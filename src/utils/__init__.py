@@ -1,0 +1,1 @@
+"""Plumbing for the engine: collectives, metrics, files, logging, signals and seeds."""

@@ -1,0 +1,43 @@
+"""What this rank is doing. The main thread writes it; the watchdog and the summary read it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Activity:
+    step: int = 0  # the training step under way
+    batches: int = 0  # evaluation batches done, as a sign of life
+    slow_work: str = ""  # honest work that may outlast trainer.timeout
+    stacks: Path | None = None  # a shared folder, where a frozen rank leaves its stack
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+
+current = Activity()
+
+
+def reset() -> None:
+    vars(current).update(vars(Activity()))
+
+
+@contextmanager
+def slow(work: str) -> Iterator[None]:
+    """The other ranks wait for this without a limit, as long as this process is alive."""
+    before, current.slow_work = current.slow_work, work
+    try:
+        yield
+    finally:
+        current.slow_work = before
+
+
+@contextmanager
+def timed(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        current.seconds[name] += time.perf_counter() - start

@@ -1,0 +1,126 @@
+"""One checkpoint on disk: torch's zip format, with a checksum of the whole file as its comment."""
+
+import os
+import pickle
+import zipfile
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch.utils.serialization import config as serialization
+
+from .errors import Refused
+from .run_folder import FORMAT, check_format
+
+_MARK = b"crc32:"
+_SEAL_BYTES = len(_MARK) + 8
+_CHUNK = 16 * 2**20
+
+
+class Damaged(Refused):
+    """The file is cut short or altered."""
+
+
+def write(path: Path, checkpoint: dict[str, Any]) -> None:
+    """Returns once the file is on the disk."""
+    # Our checksum covers the headers too and runs beside the write, so torch's is left out.
+    options = {"save.compute_crc32": False, "save.use_pinned_memory_for_d2h": True}
+    with path.open("wb") as file, ThreadPoolExecutor(2) as helpers, serialization.patch(options):
+        writer = _Writer(file, helpers)
+        try:
+            torch.save({"format": FORMAT, **checkpoint}, writer)  # type: ignore[arg-type]
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise writer.error or error from None
+        writer.seal()
+
+
+class _Writer:
+    """Checksums and flushes in the background while torch writes."""
+
+    def __init__(self, file: BinaryIO, helpers: ThreadPoolExecutor) -> None:
+        self.file, self.helpers = file, helpers
+        self.checksum = 0
+        self.error: OSError | None = None
+        self.flushing: Future | None = None
+        self.unflushed = 0
+
+    def write(self, data: memoryview) -> int:
+        try:
+            if len(data) < 2**18:
+                self.checksum = zlib.crc32(data, self.checksum)
+                return self.file.write(data)
+            for start in range(0, len(data), _CHUNK):
+                self._write_large(data[start : start + _CHUNK])
+            return len(data)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+
+    def _write_large(self, data: memoryview) -> None:
+        checksum = self.helpers.submit(zlib.crc32, data, self.checksum)
+        try:
+            self.unflushed += self.file.write(data)
+        finally:
+            self.checksum = checksum.result()  # `data` is torch's memory, lent for this call
+        if self.unflushed >= _CHUNK and (self.flushing is None or self.flushing.done()):
+            self._finish_flushing()
+            self.flushing, self.unflushed = self.helpers.submit(os.fsync, self.file.fileno()), 0
+
+    def _finish_flushing(self) -> None:
+        if self.flushing is not None:
+            self.flushing.result()
+
+    def flush(self) -> None:
+        pass
+
+    def seal(self) -> None:
+        self.file.seek(-2, os.SEEK_END)  # a zip file ends with the length of its comment
+        self.file.write(_SEAL_BYTES.to_bytes(2, "little") + _seal(self.checksum))
+        self.file.flush()
+        self._finish_flushing()
+        os.fsync(self.file.fileno())
+
+
+def _seal(checksum: int) -> bytes:
+    return _MARK + b"%08x" % checksum
+
+
+def seal_of(path: Path) -> bytes:
+    """The file's last bytes, which tell it from every other checkpoint."""
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _SEAL_BYTES))
+        return file.read()
+
+
+def is_whole(path: Path) -> bool:
+    seal = seal_of(path)
+    if not seal.startswith(_MARK):  # saved again by plain torch.save, or cut short
+        try:
+            with zipfile.ZipFile(path) as archive:
+                return archive.testzip() is None
+        except (zipfile.BadZipFile, ValueError, EOFError, NotImplementedError):
+            return False
+    checksum, left = 0, path.stat().st_size - _SEAL_BYTES - 2
+    with path.open("rb") as file:
+        while left > 0 and (chunk := file.read(min(left, _CHUNK))):
+            checksum, left = zlib.crc32(chunk, checksum), left - len(chunk)
+        comment_length = int.from_bytes(file.read(2), "little")
+    return comment_length == _SEAL_BYTES and seal == _seal(zlib.crc32(b"\0\0", checksum))
+
+
+def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
+    """Opens a checkpoint without running any pickled code."""
+    if verify and not is_whole(path):
+        raise Damaged(f"{path} is not a whole checkpoint: it is cut short, altered or no zip file.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError):
+        raise Refused(
+            f"{path} holds more than tensors and plain values, so it stays shut."
+        ) from None
+    if not isinstance(checkpoint, dict) or "format" not in checkpoint:
+        raise Refused(f"{path} is not a checkpoint of this project: it has no format version.")
+    check_format(checkpoint["format"], path)
+    return checkpoint

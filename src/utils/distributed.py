@@ -1,0 +1,175 @@
+"""The collectives. Each does the right thing in a lone process too.
+
+Three process groups keep three kinds of traffic apart, so that a task's stray collective waits,
+and gets reported, instead of pairing up with one of ours: torch's default group is the task's,
+`gradients` is DDP's, and `control` carries decisions over the CPU without touching the GPU.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import activity
+from .errors import Refused, as_ending, pack, unpack
+
+T = TypeVar("T")
+NEVER = timedelta(days=7)  # the watchdog decides when a wait is too long, and says why
+
+
+@dataclass
+class _Groups:
+    gradients: Any = None
+    control: Any = None
+    alone: bool = False  # in evaluation and rank-0 work, where no other rank keeps pace
+    accumulating: bool = False
+    gathers: int = 0
+
+
+groups = _Groups()
+
+
+def connect(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
+    """Makes the groups, once in a process's life."""
+    if connected():
+        return
+    cuda = device.type == "cuda"
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=world_size, timeout=NEVER
+        )
+    groups.gradients = dist.new_group(backend="nccl" if cuda else "gloo", timeout=NEVER)
+    groups.control = dist.new_group(backend="gloo", timeout=NEVER)
+
+
+def connected() -> bool:
+    return groups.control is not None
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def collectives_entered() -> list[int]:
+    """How many collectives this rank has entered: the task's, decisions, gradient syncs."""
+    if not connected():
+        return [0, 0, 0]
+    return [
+        sum(
+            group._get_backend(device)._get_sequence_number_for_group()
+            for device in group._device_types
+        )
+        for group in (dist.group.WORLD, groups.control, groups.gradients)
+        if group is not None
+    ]
+
+
+def barrier() -> None:
+    maximum([0])
+
+
+def maximum(values: Sequence[float]) -> list[float]:
+    """Each value's maximum over the ranks."""
+    if not connected():
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.float64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, groups.control)
+    return tensor.tolist()
+
+
+def from_all(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    values = [value] * world_size()
+    if connected():
+        dist.all_gather_object(values, value, groups.control)
+    return values
+
+
+def to_first(value: T) -> list[T]:
+    """Every rank's value on rank 0; an empty list on the others."""
+    values = [value] * world_size() if rank() == 0 else []
+    if connected():
+        dist.gather_object(value, values or None, dst=0, group=groups.control)
+    return values
+
+
+def on_first(work: str, function: Callable[[], T]) -> T:
+    """Runs `function` on rank 0 alone. Every rank gets its result, or raises its failure."""
+    outcome: list[Any] = [None, None]
+    cause = None
+    if rank() == 0:
+        try:
+            with activity.slow(work), alone():
+                outcome[0] = function()
+        except Exception as error:
+            ending = as_ending(error, f"Rank 0, {work},")
+            outcome[1], cause = pack(ending), None if ending is error else error
+    if connected():
+        dist.broadcast_object_list(outcome, src=0, group=groups.control)
+    if outcome[1]:
+        raise unpack(outcome[1]) from cause
+    return outcome[0]
+
+
+def copy_from_first(tensors: Sequence[Tensor]) -> None:
+    """Overwrites `tensors` with rank 0's."""
+    if connected() and tensors:
+        dist._broadcast_coalesced(groups.gradients, list(tensors), 256 * 2**20, 0)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    before, groups.alone = groups.alone, True
+    try:
+        yield
+    finally:
+        groups.alone = before
+
+
+def gather(tensor: Tensor) -> Tensor:
+    """All ranks' rows of `tensor`, in the order of the global batch. Differentiable.
+
+    In `evaluate` it returns `tensor`: an evaluation batch is never split among ranks.
+    """
+    if groups.alone:
+        return tensor
+    if groups.accumulating:
+        raise Refused(
+            "This task calls gather(), which needs the whole batch at once. "
+            "Set trainer.accumulate=1."
+        )
+    if world_size() == 1:
+        return tensor
+    groups.gathers += 1
+    return _Gather.apply(tensor)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        counts = torch.zeros(world_size(), dtype=torch.int64)
+        counts[rank()] = len(tensor)
+        dist.all_reduce(counts)
+        sizes = counts.tolist()
+        ctx.own = slice(sum(sizes[: rank()]), sum(sizes[: rank() + 1]))
+        padded = tensor.new_zeros(max(sizes), *tensor.shape[1:])
+        padded[: len(tensor)] = tensor
+        pieces = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(pieces, padded)
+        return torch.cat([piece[:size] for piece, size in zip(pieces, sizes, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)  # every rank's loss depends on this rank's rows
+        return total[ctx.own]

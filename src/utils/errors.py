@@ -1,0 +1,86 @@
+"""The three ways in which a job ends short, and how an exception is shown to the user."""
+
+import difflib
+import signal
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+from .project import SOURCE
+
+
+class Refused(Exception):
+    """Bad input. The message names the cause and the fix; nothing was changed."""
+
+
+class RunFailed(Exception):
+    """A run broke. `details` is the long form that goes to the run folder."""
+
+    def __init__(self, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.details = details
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the job."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}.")
+        self.number = number
+
+
+Ending = Refused | RunFailed | Interrupted
+ENDINGS = (Refused, RunFailed, Interrupted)
+
+
+def exit_status(ending: Ending) -> int:
+    if isinstance(ending, Interrupted):
+        return 128 + ending.number
+    return 2 if isinstance(ending, Refused) else 1
+
+
+def pack(ending: Ending) -> dict:
+    """An ending as JSON, for its way to another process."""
+    details = getattr(ending, "details", "")
+    return {"status": exit_status(ending), "message": str(ending), "details": details}
+
+
+def unpack(packed: dict) -> Ending:
+    if packed["status"] > 128:
+        return Interrupted(packed["status"] - 128)
+    if packed["status"] == 2:
+        return Refused(packed["message"])
+    return RunFailed(packed["message"], packed["details"])
+
+
+def as_ending(error: BaseException, where: str) -> Ending:
+    """Turns any exception into an ending that shows the user's own frames."""
+    if isinstance(error, Ending):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted(signal.SIGINT)
+    frames = own_frames(traceback.extract_tb(error.__traceback__))
+    message = "".join(traceback.format_exception_only(error)).rstrip()
+    details = "".join(traceback.format_exception(error))
+    return RunFailed(f"{where} failed:\n{frames}{message}", details)
+
+
+def own_frames(stack: Iterable[traceback.FrameSummary]) -> str:
+    """The frames in code that a researcher edits, or the innermost ones if there are none."""
+    frames = list(stack)
+    own = [frame for frame in frames if _is_edited(Path(frame.filename))]
+    return "".join(traceback.format_list(own or frames[-3:]))
+
+
+def _is_edited(file: Path) -> bool:
+    if file.is_relative_to(SOURCE):
+        return file.relative_to(SOURCE).parts[0] in ("tasks", "models", "data")
+    libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+    return not (any(map(file.is_relative_to, libraries)) or file.name.startswith("<frozen"))
+
+
+def did_you_mean(word: str, options: Iterable[str]) -> str:
+    """A sentence that names the nearest option, or nothing."""
+    nearest = difflib.get_close_matches(word.lower(), list(options), n=1, cutoff=0.55)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

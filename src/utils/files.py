@@ -1,0 +1,83 @@
+"""Writing files that are whole or absent, and spreadsheets in which text stays text."""
+
+import csv
+import fcntl
+import io
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which becomes `path` in one step if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, "utf-8", "backslashreplace", newline="")
+        flush(temporary)
+
+
+def flush(path: Path) -> None:
+    """Forces a file, or a folder's entries, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def link(source: Path, name: Path) -> None:
+    """Gives `source` a second name. File systems without hard links get a copy."""
+    with replacing(name) as temporary:
+        try:
+            os.link(source, temporary)
+        except OSError:
+            shutil.copyfile(source, temporary)
+            flush(temporary)
+
+
+@contextmanager
+def one_at_a_time(folder: Path) -> Iterator[None]:
+    """Makes processes take turns, so that the first does the work and the rest find it done."""
+    with (folder / ".turn").open("a") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        yield
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN: what is not finite becomes null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent) + "\n"
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_as_text, columns))
+    writer.writerows(map(_as_text, row) for row in rows)
+    write_text(path, text.getvalue())
+
+
+def _as_text(cell: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running `=1+1`."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

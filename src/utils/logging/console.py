@@ -1,0 +1,56 @@
+"""Lines for the user. They also go to the run's log, once there is one."""
+
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..secrets import redact
+
+
+@dataclass
+class _Console:
+    muted: bool = False  # on every rank but the first
+    log: Path | None = None
+    bar: Any = None  # the rich console that draws the progress bar, while there is one
+
+
+console = _Console()
+
+
+def say(text: str) -> None:
+    _show(text, sys.stdout, "")
+
+
+def warn(text: str) -> None:
+    _show(text, sys.stderr, "\033[1;33m")
+
+
+def complain(text: str) -> None:
+    """Shows an error, from any rank."""
+    muted, console.muted = console.muted, False
+    _show(text, sys.stderr, "\033[31m")
+    console.muted = muted
+
+
+def _show(text: str, stream: Any, colour: str) -> None:
+    if console.muted:
+        return
+    text = redact(text)
+    with suppress(OSError):  # neither a closed terminal nor a full disk may cost the run
+        if console.bar is not None:
+            console.bar.out(text, style="bold yellow" if colour else None, highlight=False)
+        else:
+            shown = f"{colour}{text}\033[0m" if colour and stream.isatty() else text
+            stream.write(f"{shown}\n")
+            stream.flush()
+    if console.log is not None:
+        with suppress(OSError), console.log.open("a", encoding="utf-8", errors="replace") as log:
+            log.write(f"{text}\n")
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:.0f}" if float(value).is_integer() and abs(value) > 1 else f"{value:.4g}"

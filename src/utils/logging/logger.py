@@ -1,0 +1,70 @@
+"""One interface for every place that metrics go. Only rank 0 has any outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .. import activity
+from .console import warn
+from .media import Media
+
+Numbers = Mapping[str, float]
+
+
+class Output:
+    """A place that metrics go. Each one overrides what it has a use for."""
+
+    def numbers(self, step: int, values: Numbers) -> None: ...
+
+    def media(self, step: int, name: str, item: Media) -> None: ...
+
+    def progress(self, step: int) -> None: ...
+
+    def flush(self) -> None:
+        """Called before a checkpoint is saved."""
+
+    def close(self, summary: Mapping[str, Any]) -> None: ...
+
+
+class Logger:
+    """Writes to `own` outputs and to a tracker, whose failure must never end a run."""
+
+    def __init__(self, own: Sequence[Output] = (), tracker: Callable[[], Output] | None = None):
+        self._own, self._tracker = list(own), None
+        if tracker is not None:
+            try:
+                self._tracker = tracker()
+            except Exception as error:
+                _give_up(error)
+
+    def log(self, step: int, values: Mapping[str, float | Media]) -> None:
+        numbers = {name: item for name, item in values.items() if not isinstance(item, Media)}
+        if numbers:
+            self._each(lambda output: output.numbers(step, numbers))
+        for name in values.keys() - numbers.keys():
+            self._each(lambda output: output.media(step, name, values[name]))  # noqa: B023
+
+    def progress(self, step: int) -> None:
+        self._each(lambda output: output.progress(step))
+
+    def flush(self) -> None:
+        self._each(lambda output: output.flush())
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        self._each(lambda output: output.close(summary))
+        self._own, self._tracker = [], None
+
+    def _each(self, call: Callable[[Any], None]) -> None:
+        for output in self._own:
+            call(output)
+        if self._tracker is not None:
+            try:
+                with activity.slow("logging"):
+                    call(self._tracker)
+            except Exception as error:
+                self._tracker = None
+                _give_up(error)
+
+
+def _give_up(error: Exception) -> None:
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    warn(f"The tracker failed ({cause}). Training goes on, and metrics.jsonl has every value.")

@@ -1,0 +1,95 @@
+"""One W&B run for the whole job, with the same id after every resume."""
+
+import html
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..run_folder import DONE
+from .console import say, warn
+from .logger import Numbers, Output
+from .media import Image, Media, Text
+
+CONNECT_SECONDS = 20
+FINISH_SECONDS = 20
+UPLOAD_SECONDS = 600
+
+
+class Wandb(Output):
+    def __init__(self, folder: Path, run_id: str, config: dict[str, Any]) -> None:
+        import wandb
+
+        self.folder, self.options = folder, config["logger"]
+        mode = self.options["mode"] or os.environ.get("WANDB_MODE") or "online"
+        why = "W&B is offline"
+        wandb.setup(wandb.Settings(silent=True))
+        if mode == "online":
+            try:
+                if not wandb.login(prompt=False, verify=False):
+                    mode, why = "offline", "W&B has no API key, so it logs offline"
+                else:
+                    self.run = self._start(run_id, config, mode)
+                    say(f"W&B: {self.run.url}")
+            except (wandb.Error, TimeoutError) as error:
+                wandb.teardown()
+                cause = str(error).partition("\n")[0][:120]
+                mode, why = "offline", f"W&B cannot be reached ({cause}), so it logs offline"
+        if mode != "online":
+            self.run = self._start(run_id, config, mode)
+        if mode == "offline":
+            runs = shlex.quote(str(folder / "wandb"))
+            warn(f"{why}. Upload later with: wandb sync {runs}/offline-run-*")
+
+    def _start(self, run_id: str, config: dict[str, Any], mode: Any) -> Any:
+        import wandb
+
+        settings = wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", CONNECT_SECONDS)),
+            finish_timeout=UPLOAD_SECONDS if self.options["upload_best"] else FINISH_SECONDS,
+            finish_timeout_raises=True,
+            # run.json has the command line and the code's state, with any key taken out.
+            x_disable_meta=True,
+            disable_git=True,
+            save_code=False,
+        )
+        run = wandb.init(
+            id=run_id,
+            resume="allow" if mode == "online" else None,
+            name=self.options["name"] or self.folder.name,
+            dir=self.folder,
+            mode=mode,
+            reinit="create_new",
+            settings=settings,
+            **{key: self.options[key] for key in ("project", "entity", "group", "tags")},
+        )
+        run.config.update(config, allow_val_change=True)
+        # W&B drops a point whose own step goes back, as ours does on a resume.
+        run.define_metric("*", step_metric="step")
+        return run
+
+    def numbers(self, step: int, values: Numbers) -> None:
+        self.run.log({"step": step, **values})
+
+    def media(self, step: int, name: str, item: Media) -> None:
+        import wandb
+
+        value: Any
+        if isinstance(item, Image):
+            value = wandb.Image(item.as_rgb())
+        elif isinstance(item, Text):
+            value = wandb.Html(f"<pre>{html.escape(item.text)}</pre>", data_is_not_path=True)
+        else:
+            value = wandb.Table(list(item.columns), [list(row) for row in item.rows])
+        self.run.log({"step": step, name: value})
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        best = summary.get("best")
+        self.run.summary.update({"status": summary["status"], "best": best})
+        self.run.summary.update(summary.get("metrics", {}))
+        if best and self.options["upload_best"] and summary["status"] in DONE:
+            self.run.log_artifact(self.folder / best["path"], f"best-{self.run.id}", "model")
+        self.run.finish(exit_code=int(summary["status"] == "failed"))

@@ -1,0 +1,89 @@
+"""Metrics travel as sums and counts, or as whole rows: never as a mean of means."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import distributed
+
+Sums = dict[str, list[float]]  # name -> [total, count]
+
+
+@dataclass(frozen=True)
+class Mean:
+    """An average that is still a sum and a count, so that ranks can add theirs up."""
+
+    total: Tensor
+    count: Tensor | float
+
+    @staticmethod
+    def of(values: Tensor) -> "Mean":
+        """The mean of all elements of `values`: one for each sample, token or pixel."""
+        return Mean(values.sum(dtype=torch.float32), values.numel())
+
+    def detach(self) -> "Mean":
+        count = self.count.detach() if isinstance(self.count, Tensor) else self.count
+        return Mean(self.total.detach(), count)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One row for each sample of a batch. `Task.score` gets them for the whole set, in order."""
+
+    tensor: Tensor
+
+
+class Window:
+    """Adds up `Mean`s. They stay on their device until `drain` fetches many at once."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, list[tuple[int, Mean]]] = defaultdict(list)
+        self._sums: Sums = {}
+
+    def add(self, step: int, means: Mapping[str, Mean]) -> None:
+        for name, mean in means.items():
+            self._waiting[name].append((step, mean))
+
+    def drain(self) -> float:
+        """Returns the first step at which a loss was not finite, or infinity."""
+        first_bad = math.inf
+        for name, entries in self._waiting.items():
+            totals = _numbers([mean.total for _, mean in entries])
+            counts = _numbers([mean.count for _, mean in entries])
+            sums = self._sums.setdefault(name, [0.0, 0.0])
+            for (step, _), total, count in zip(entries, totals, counts, strict=True):
+                sums[0] += total
+                sums[1] += count
+                if name.rpartition("/")[2] == "loss" and not math.isfinite(total):
+                    first_bad = min(first_bad, step)
+        self._waiting.clear()
+        return first_bad
+
+    def sums(self) -> Sums:
+        """The sums over all ranks. They add in rank order, so every rank gets the same bits."""
+        self.drain()
+        merged: Sums = {}
+        for sums in distributed.from_all(self._sums):
+            for name, (total, count) in sums.items():
+                so_far = merged.get(name, [0.0, 0.0])
+                merged[name] = [so_far[0] + total, so_far[1] + count]
+        return merged
+
+    def reduce(self) -> dict[str, float]:
+        """The means over all ranks since the last call."""
+        sums, self._sums = self.sums(), {}
+        return {name: total / count for name, (total, count) in sums.items() if count}
+
+    def restore(self, sums: Sums) -> None:
+        self._sums = sums if distributed.rank() == 0 else {}
+
+
+def _numbers(values: Iterable[Tensor | float]) -> list[float]:
+    values = list(values)
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    fetched = iter(torch.stack(tensors).flatten().tolist() if tensors else ())
+    return [next(fetched) if isinstance(value, Tensor) else value for value in values]

@@ -1,0 +1,15 @@
+"""Where this project's files are, in a checkout or in an installed package."""
+
+import os
+from pathlib import Path
+
+PACKAGE = __name__.partition(".")[0]
+SOURCE = Path(__file__).resolve().parents[1]
+ROOT = SOURCE if (SOURCE / "conf").is_dir() else SOURCE.parent  # holds conf/ and slurm/
+
+
+def cache_folder(name: str) -> Path:
+    """A folder for downloads and prepared data, shared by all runs."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / PACKAGE / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

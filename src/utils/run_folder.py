@@ -1,0 +1,106 @@
+"""The files of one run. Every path inside is relative, so a folder can be moved or copied."""
+
+import errno
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from . import files
+from .errors import Ending, Interrupted, Refused, RunFailed
+from .secrets import redact
+
+FORMAT = 1  # of checkpoints and run folders; raise it only together with a migration
+DONE = ("finished", "early_stopped")
+
+
+def check_format(version: Any, path: Path) -> None:
+    if not isinstance(version, int) or version > FORMAT:
+        raise Refused(
+            f"{path} has format {version}, but this code knows formats up to {FORMAT}. "
+            "Open it with the newer code that wrote it."
+        )
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.record = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+        self.log = self.path / "log.txt"
+        self.checkpoints = self.path / "checkpoints"
+        self.live = self.path / ".live"  # exists while ranks are at work
+        self._lock_file = self.path / ".lock"
+        self._lock: int | None = None
+
+    def read_summary(self) -> dict[str, Any]:
+        return json.loads(self.summary.read_text("utf-8")) if self.summary.exists() else {}
+
+    def update_summary(self, **fields: Any) -> None:
+        files.write_text(self.summary, files.to_json(self.read_summary() | fields, indent=2))
+
+    def mark(self, ending: Ending) -> None:
+        """Records how the run ended, as far as a full disk allows."""
+        status = "interrupted" if isinstance(ending, Interrupted) else "failed"
+        with suppress(OSError):
+            self.update_summary(status=status, reason=redact(str(ending)))
+            if isinstance(ending, RunFailed):
+                text = redact(f"{ending}\n\n{ending.details}")
+                files.write_text(self.path / "error.txt", text)
+
+    def history(self) -> list[dict[str, Any]]:
+        """The whole lines of metrics.jsonl. A live or killed run may end in half a line."""
+        text = self.metrics.read_text("utf-8") if self.metrics.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1] if line]
+
+    def rewind(self, step: int) -> None:
+        """Forgets what was logged after `step`, since those steps are about to run again."""
+        kept = (files.to_json(line) for line in self.history() if line["step"] <= step)
+        files.write_text(self.metrics, "".join(kept))
+
+    def saved(self) -> list[Path]:
+        return sorted(self.checkpoints.glob("*.pt"))
+
+    def lock(self) -> None:
+        """Claims the folder. The system drops the lock when the process dies, however it dies."""
+        self._lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o666)
+        if _is_taken(self._lock, os.F_TLOCK):
+            self.unlock()
+            raise self.in_use()
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def is_live(self) -> bool:
+        """Whether another process holds the folder."""
+        if not self._lock_file.exists():
+            return False
+        with self._lock_file.open() as file:
+            return _is_taken(file.fileno(), os.F_TEST)
+
+    def in_use(self) -> Refused:
+        return Refused(f"{self.path} is in use by a live run. Stop it, or choose another run_dir.")
+
+
+def _is_taken(descriptor: int, command: int) -> bool:
+    try:
+        os.lockf(descriptor, command, 0)
+    except OSError as error:  # other errors mean a file system without locks
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
+
+
+def find_checkpoint(source: str | Path) -> Path:
+    """A checkpoint file itself, or a run folder's best one."""
+    source = Path(source)
+    folder = RunFolder(source).checkpoints
+    for path in (source, folder / "best.pt", folder / "last.pt"):
+        if path.is_file():
+            return path
+    what = "holds no checkpoint" if source.is_dir() else "does not exist"
+    raise Refused(f"{source} {what}. Name a trained run's folder, or a .pt file from it.")
