@@ -14,12 +14,6 @@ if TYPE_CHECKING:
     from .utils.logging.media import Image, Table, Text
     from .utils.metrics import Mean, Rows
 
-__all__ = [
-    *("load_config", "fit", "evaluate", "load_run", "Run", "Refused", "RunFailed"),
-    *("Task", "Phase", "Outputs", "Mean", "Rows", "gather", "Image", "Table", "Text"),
-    *("Batch", "Data", "Plan", "Split", "Schedule"),
-]
-
 _HOMES = {
     "api": ["load_config", "fit", "evaluate"],
     "engine.data": ["Batch", "Data", "Plan", "Split"],
@@ -31,6 +25,7 @@ _HOMES = {
     "utils.logging.media": ["Image", "Table", "Text"],
     "utils.metrics": ["Mean", "Rows"],
 }
+__all__ = [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> object:

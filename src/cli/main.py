@@ -91,9 +91,10 @@ def _train(arguments: argparse.Namespace) -> None:
     from .composing import Composer, parse
 
     if arguments.submitted:
-        from ..launch import slurm, start
+        from ..launch import slurm
+        from ..launch.start import prepare, start
 
-        start.start(start.prepare(slurm.submitted(arguments.submitted)))
+        start(prepare(slurm.submitted(arguments.submitted)))
         return
     composer, overrides = (
         Composer(arguments.config_dir, arguments.config_name),

@@ -37,7 +37,7 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
         raise Refused(
             "A stored config is already resolved, so vars has no effect. Set the key itself."
         )
-    stored = configs.read(folder.config) | {"run_dir": str(folder.path)}
+    stored: Config = configs.read(folder.config) | {"run_dir": str(folder.path)}
     if placement.find_seat() is not None:  # the job decides
         stored["trainer"] |= {"gpus": "auto", "nodes": "auto"}
     others = [each for each in overrides if each.key_or_group != "resume"]

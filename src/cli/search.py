@@ -31,7 +31,8 @@ def search(sweep: "Sweep", overrides: Sequence[Override], settings: DictConfig) 
     config = _check_corners(sweep, space, swept)
     if config["launcher"]["kind"] == "slurm":
         raise Refused(
-            "A search picks each trial from the last, so it cannot be a job array. Run it in an allocation."
+            "A search picks each trial from the ones before, so it cannot be a job array. "
+            "Run it inside an allocation, with launcher=local."
         )
     numbers, maximise = count(1), config["checkpoint"]["mode"] == "max"
 

@@ -40,12 +40,7 @@ def whole(
     fold: Index = 0,
     balanced: bool = False,
 ) -> Data:
-    folder = Path(root) if root else DEBIAN if DEBIAN.exists() else cache_folder("fashion_mnist")
-    if (folder / "FashionMNIST" / "raw").is_dir():  # where torchvision puts them
-        folder = folder / "FashionMNIST" / "raw"
-    if not all((folder / name).exists() for name in ARCHIVES):
-        _download(folder, mirror)
-    pool, test = read(folder)
+    pool, test = read(locate(root, mirror))
     parts = splitting.train_and_val(pool[1], val_fraction, folds, fold)
     return on_device(pool, parts, test, CLASSES, ShiftAndFlip(2) if augment else None, balanced)
 
@@ -68,6 +63,16 @@ def sample(
     if folds or fold:
         parts = splitting.train_and_val(pool[1], 0, folds, fold)
     return on_device(pool, parts, test, CLASSES, ShiftAndFlip(2) if augment else None, balanced)
+
+
+def locate(root: str | None, mirror: str = MIRROR) -> Path:
+    """The folder with the four archives, which are downloaded if they are missing."""
+    folder = Path(root) if root else DEBIAN if DEBIAN.exists() else cache_folder("fashion_mnist")
+    if (folder / "FashionMNIST" / "raw").is_dir():  # where torchvision puts them
+        folder = folder / "FashionMNIST" / "raw"
+    if not all((folder / name).exists() for name in ARCHIVES):
+        _download(folder, mirror)
+    return folder
 
 
 def read(folder: Path) -> tuple[Labelled, Labelled]:

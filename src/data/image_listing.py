@@ -48,9 +48,7 @@ def images_under(root: Path) -> list[str]:
             if name.lower().endswith(EXTENSIONS) and not name.startswith(".")
         ]
     if not found:
-        raise Refused(
-            f"{root} holds no images. data.root must be a folder with {', '.join(EXTENSIONS)} files."
-        )
+        raise Refused(f"{root} holds no images: no file in it ends in {', '.join(EXTENSIONS)}.")
     return sorted(found)
 
 
@@ -81,7 +79,6 @@ def from_folders(root: Path) -> list[Entry]:
         if e.label is None and (e.split in labelled or (has_splits and not e.split))
     }
     if strays:
-        warn(
-            f"Left out {len(strays)} images that are in no class folder, such as {min(e.path for e in strays)}."
-        )
+        first = min(entry.path for entry in strays)
+        warn(f"Left out {len(strays)} images that are in no class folder, such as {first}.")
     return [entry for entry in entries if entry not in strays]

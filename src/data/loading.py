@@ -42,21 +42,10 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
         yield from _copied_ahead(checked, plan.device) if cuda else checked
     finally:
         if started:
-            _end(batches, started)
-
-
-def _end(batches: Any, workers: set) -> None:
-    """torch would wait five seconds for each busy worker, and then send a signal that we block."""
-    torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))
-    batches._worker_pids_set = False
-    batches._workers_done_event.set()
-    if not batches._pin_memory:  # the pinning thread may be reading from a worker
-        for worker in workers:
+            batches._shutdown_workers()  # type: ignore[attr-defined]
+        for worker in started:  # torch ends a stuck one with SIGTERM, which they do not see
             worker.kill()
-    batches._shutdown_workers()
-    for worker in workers:
-        worker.kill()
-        worker.join()
+            worker.join()
 
 
 def _unchanged(item: Any) -> Any:

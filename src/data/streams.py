@@ -13,7 +13,7 @@ from .loading import Failure, load
 
 
 class StreamSplit(Split):
-    """A `sharded` stream gives each rank and worker its own samples; any other gives all the same."""
+    """A `sharded` stream divides itself among ranks and workers. We divide any other."""
 
     def __init__(
         self,

@@ -89,9 +89,9 @@ class Poll:
         ]
         signal, out_of_time, save, bad_step, step_seconds = distributed.maximum(own)
         if math.isfinite(bad_step):
-            ranks = distributed.from_all(first_bad_step)
+            rank = distributed.from_all(first_bad_step).index(-bad_step)
             raise RunFailed(
-                f"The loss is not finite at step {-bad_step:.0f}, on rank {ranks.index(-bad_step)}. "
+                f"The loss is not finite at step {-bad_step:.0f}, on rank {rank}. "
                 "Nothing was saved after it. Try a lower optimizer.lr or a trainer.clip_norm."
             )
         if step > self.last_step:

@@ -21,7 +21,7 @@ OptimizerFactory = Callable[..., torch.optim.Optimizer]
 class Phase:
     """One optimizer's part of a step. Whatever is left out comes from the task or the config."""
 
-    parameters: Iterable[nn.Parameter] | Iterable[dict[str, Any]]  # groups may set "lr_scale"
+    parameters: Iterable[Any]  # parameters, or an optimizer's groups, which may set "lr_scale"
     optimizer: OptimizerFactory | None = None
     schedule: Schedule | None = None
     loss: Callable[[Batch], Loss] | None = None

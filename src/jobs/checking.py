@@ -25,12 +25,12 @@ class Checking(Job):
         if ranks == 1:
             say("One rank, so there is no all-reduce to time. Set trainer.gpus=2 or more.")
             return
-        mebibytes = 256 if cuda else 16
+        backend, mebibytes = ("NCCL", 256) if cuda else ("gloo", 16)
         tensor = torch.empty(mebibytes * 2**18, device=self.device)
         taken = min(self._time_all_reduce(tensor, ranks) for _ in range(REPEATS + 1))
         speed = tensor.nbytes / max(distributed.from_all(taken)) / 1e9
         say(
-            f"All {ranks} ranks met. All-reduce of {mebibytes} MiB over {'NCCL' if cuda else 'gloo'}: "
+            f"All {ranks} ranks met. All-reduce of {mebibytes} MiB over {backend}: "
             f"{speed:.3g} GB/s (bus bandwidth {speed * 2 * (ranks - 1) / ranks:.3g} GB/s)."
         )
 

@@ -58,6 +58,6 @@ def torch_settings(device: torch.device, deterministic: bool) -> Iterator[None]:
             )
             torch.backends.cudnn.benchmark = not deterministic
             torch.cuda.set_device(device)
-            # A graph cannot be captured on the default stream, and DDP keeps the one it was made on.
+            # No graph can be captured on the default stream, and DDP keeps its first stream.
             undo.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
         yield

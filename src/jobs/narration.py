@@ -3,7 +3,7 @@
 import os
 import shlex
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ..engine.stopping import News
 from ..engine.task import Task
 from ..utils.logging.console import number, say, warn
 from ..utils.logging.folder import Folder
-from ..utils.logging.logger import Logger
+from ..utils.logging.logger import Logger, Output
 from ..utils.logging.tensorboard import TensorBoard
 from ..utils.logging.terminal import Terminal
 from ..utils.logging.wandb import Wandb
@@ -26,7 +26,7 @@ from .resuming import Changes, listed
 
 
 def logger(config: Config, folder: RunFolder, run_id: str, step: int, total: int) -> Logger:
-    trackers = {
+    trackers: dict[str, Callable[[], Output]] = {
         "wandb": partial(Wandb, folder.path, run_id, config),
         "tensorboard": partial(TensorBoard, folder.path, step + 1),
     }
@@ -56,9 +56,7 @@ def resuming(state: State, total: int, checkpoint: Path | None, changes: Changes
         warn("No whole checkpoint is left, so the run starts again from step 0.")
     elif outcome := state.outcome(total):
         more = "early_stop.patience" if outcome == "early_stopped" else "trainer.max_steps"
-        say(
-            f"Nothing to train: the run has {_ended(outcome)} at step {state.step}. Raise {more} for more."
-        )
+        say(f"Nothing to train: the run has {_ended(outcome)}. Raise {more} for more.")
     else:
         say(f"Resuming at step {state.step}, from {checkpoint.name}.")
     if changes:
@@ -83,7 +81,8 @@ def reason(config: Config, status: str, news: News | None) -> str:
             f"Stopped early: {stop['monitor']} has not improved in {stop['patience']} validations."
         )
     if news is None:
-        return f"Finished: reached trainer.max_{'steps' if config['trainer']['max_steps'] else 'epochs'}."
+        limit = "max_steps" if config["trainer"]["max_steps"] else "max_epochs"
+        return f"Finished: reached trainer.{limit}."
     cause = signal.Signals(news.signal).name if news.signal else "trainer.max_time"
     return f"Interrupted by {cause}, and saved."
 

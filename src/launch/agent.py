@@ -44,9 +44,9 @@ def main(exchange: Path) -> NoReturn:
     try:
         elastic_launch(config, _run_rank)(exchange, os.getpid())
     except ChildFailedError as error:
-        number, child = error.get_first_failure()
+        dead, child = error.get_first_failure()
         how = child.signal_name() if child.exitcode < 0 else f"exit status {child.exitcode}"
-        failure = f"Rank {number} died with no Python error ({how})."
+        failure = f"Rank {dead} died with no Python error ({how})."
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         failure = (

@@ -33,7 +33,7 @@ def prepare(request: Request) -> Request:
 
 
 def start(request: Request, *, apart: bool = False) -> Path | None:
-    """Runs a prepared request, and returns its folder. `apart` keeps one rank out of this process."""
+    """Runs a prepared request. With `apart`, even a single rank gets a process of its own."""
     config, seat = request.config, placement.find_seat()
     if seat is not None:
         folder = rank.run(request, seat, _show_once)

@@ -35,7 +35,7 @@ class CNN(nn.Module):
             nn.Dropout(dropout),
         )
         self.head = nn.Linear(hidden, outputs or num_classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.body(images))

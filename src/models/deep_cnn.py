@@ -19,7 +19,7 @@ class DeepCNN(nn.Module):
                 channels = width
         self.body = nn.Sequential(*layers)
         self.head = nn.Linear(channels, num_classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.body(images).mean((2, 3)))

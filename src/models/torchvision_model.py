@@ -46,7 +46,7 @@ class TorchvisionModel(nn.Module):
             "mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1) * 2 - 1, persistent=False
         )
         self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1) * 2, persistent=False)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     @property
     def head(self) -> nn.Linear:

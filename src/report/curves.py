@@ -50,6 +50,6 @@ def draw(
     if legend_rows and handles:
         labels = list(handles)[:LEGEND_LIMIT]
         texts = [label.replace("$", r"\$") for label in labels]
-        lines = [handles[label] for label in labels]
-        figure.legend(lines, texts, loc="outside lower center", ncols=2, frameon=False)
+        drawn = [handles[label] for label in labels]
+        figure.legend(drawn, texts, loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=100)

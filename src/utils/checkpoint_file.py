@@ -27,7 +27,8 @@ def write(path: Path, checkpoint: dict[str, Any]) -> None:
     """Returns once the file is on the disk."""
     # Our checksum covers the headers too and runs beside the write, so torch's is left out.
     options = {"save.compute_crc32": False, "save.use_pinned_memory_for_d2h": True}
-    with path.open("wb") as file, ThreadPoolExecutor(2) as helpers, serialization.patch(options):
+    patched = serialization.patch(options)  # type: ignore[attr-defined]
+    with path.open("wb") as file, ThreadPoolExecutor(2) as helpers, patched:
         writer = _Writer(file, helpers)
         try:
             torch.save({"format": FORMAT, **checkpoint}, writer)  # type: ignore[arg-type]

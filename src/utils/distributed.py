@@ -64,13 +64,13 @@ def collectives_entered() -> list[int]:
     """How many collectives this rank has entered: the task's, decisions, gradient syncs."""
     if not connected():
         return [0, 0, 0]
+    all_groups: list[Any] = [dist.group.WORLD, groups.control, groups.gradients]
     return [
         sum(
             group._get_backend(device)._get_sequence_number_for_group()
             for device in group._device_types
         )
-        for group in (dist.group.WORLD, groups.control, groups.gradients)
-        if group is not None
+        for group in all_groups
     ]
 
 
@@ -169,7 +169,7 @@ class _Gather(torch.autograd.Function):
         return torch.cat([piece[:size] for piece, size in zip(pieces, sizes, strict=True)])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)  # every rank's loss depends on this rank's rows
         return total[ctx.own]

@@ -137,7 +137,7 @@ class Watchdog:
         with suppress(OSError):
             self.dump = self.dump or (folder / f"rank-{self.rank}.txt").open("w")
             faulthandler.dump_traceback_later(max(self.timeout / 2, 2 * BEAT), file=self.dump)
-        return self.dump and self.dump.name
+        return self.dump.name if self.dump else None
 
     def _disarm(self) -> None:
         if self.dump is not None:

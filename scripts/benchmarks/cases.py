@@ -1,0 +1,159 @@
+"""Each row of the benchmark: its contenders, and the ratios that instep aims for."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from . import processes
+from .contenders import accelerate, bare, captured, instep, lightning
+from .work import FASHION_TRAIN, Work
+
+EPOCH = FASHION_TRAIN // 128
+FASHION_MLP = Work("mlp", (1, 28, 28), 128, warmup=50, steps=EPOCH, source="fashion")
+
+
+@dataclass(frozen=True)
+class Target:
+    peer: str
+    speedup: float  # the peer's figure over ours must reach this
+    ours: str = "instep"
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    unit: str
+    contenders: dict[str, Callable[[], tuple]] = field(default_factory=dict)
+    targets: tuple[Target, ...] = ()
+    measure_all: Callable[[int], dict[str, list]] | None = None  # in place of `contenders`
+
+
+def _loops(work: Work) -> dict[str, Callable]:
+    loops = {"instep": instep, "bare loop": bare, "Accelerate": accelerate, "Lightning": lightning}
+    loops |= {"hand-captured graph": captured} if work.device == "cuda" else {}
+    return {name: partial(loop, work) for name, loop in loops.items()}
+
+
+def cpu_cases(photos: Path) -> dict[str, Case]:
+    folder = Work("cnn", (3, 32, 32), 32, warmup=10, steps=150, source=str(photos))
+    cases = {
+        "cpu-mlp": Case(
+            "CPU, one thread: MLP, a Fashion-MNIST epoch",
+            "ms a step",
+            _loops(FASHION_MLP)
+            | {
+                "Lightning, per-sample loader": partial(lightning, FASHION_MLP, 0),
+                "instep, with a validation and a save": partial(instep, FASHION_MLP, validate=True),
+            },
+            (
+                Target("Lightning, per-sample loader", 6),
+                Target("Lightning", 1),
+                Target("bare loop", 1 / 1.15),
+            ),
+        ),
+        "cpu-ddp": Case(
+            "CPU, 2 ranks: the same epoch",
+            "ms a step",
+            targets=(Target("bare DDP loop", 1 / 1.15),),
+            measure_all=processes.two_ranks,
+        ),
+        "folder": Case(
+            "CPU: CNN on a folder of JPEGs, 2 workers",
+            "ms a step",
+            {"instep": partial(instep, folder), "Lightning": partial(lightning, folder, 2)},
+            (Target("Lightning", 1),),
+        ),
+        "answers": Case(
+            "Time to an answer",
+            "s",
+            {
+                "instep --help": partial(processes.answer, *processes.TRAIN, "--help"),
+                "instep, misspelt key": partial(
+                    processes.answer, *processes.TRAIN, "trainer.gpsu=2"
+                ),
+                "import torch": partial(processes.answer, sys.executable, "-c", "import torch"),
+            },
+            tuple(
+                Target("import torch", 1, ours)
+                for ours in ("instep --help", "instep, misspelt key")
+            ),
+        ),
+        "memory": Case(
+            "Peak memory: MLP on Fashion-MNIST",
+            "MB",
+            {
+                "instep": partial(processes.peak_memory, "instep", 10_000),
+                "instep, a tenth of the steps": partial(processes.peak_memory, "instep", 1000),
+                "Lightning, a tenth of the steps": partial(
+                    processes.peak_memory, "Lightning", 1000
+                ),
+            },
+            (
+                Target("instep, a tenth of the steps", 1 / 1.05),
+                Target("Lightning, a tenth of the steps", 1),
+            ),
+        ),
+        "save": _save_case("cpu"),
+    }
+    for ranks in (1, 2):
+        starts = {
+            name: partial(processes.first_step, name, ranks) for name in ("instep", "Lightning")
+        }
+        title = f"Start to first step, {ranks} CPU rank{'s' * (ranks > 1)}"
+        cases[f"start-{ranks}"] = Case(title, "s", starts, (Target("Lightning", 1),))
+    return cases
+
+
+def _save_case(device: str) -> Case:
+    contenders = {
+        "instep": partial(processes.instep_save, device),
+        "torch.save, fsync": partial(processes.plain_save, device, False),
+        "torch.save, fsync, a copy as the best": partial(processes.plain_save, device, True),
+    }
+    return Case(f"Saving 1 GB from the {'GPU' if device == 'cuda' else 'CPU'}", "s", contenders)
+
+
+def gpu_cases() -> dict[str, Case]:
+    cnn = Work("cnn", (1, 28, 28), 128, warmup=32, steps=320, device="cuda")
+    resnet18 = Work("resnet18", (3, 32, 32), 256, warmup=20, steps=100, device="cuda")
+    resnet50 = Work("resnet50", (3, 224, 224), 128, warmup=8, steps=30, device="cuda")
+    epoch = replace(cnn, source="fashion", augment=True, steps=EPOCH)
+    workers = sorted({min(count, max((os.cpu_count() or 1) - 2, 1)) for count in (4, 8, 14)})
+    return {
+        "gpu-cnn": Case(
+            "GPU: two-conv CNN, 128 x 1 x 28 x 28",
+            "ms a step",
+            _loops(cnn),
+            (Target("Lightning", 8), Target("hand-captured graph", 1 / 1.25)),
+        ),
+        "gpu-resnet18": Case(
+            "GPU: ResNet-18, 256 x 3 x 32 x 32",
+            "ms a step",
+            _loops(resnet18)
+            | {"instep, compiled": partial(instep, resnet18, "trainer.compile=true")},
+            (Target("Lightning", 5.5), Target("Lightning", 7, "instep, compiled")),
+        ),
+        "gpu-resnet50": Case(
+            "GPU: ResNet-50, 128 x 3 x 224 x 224",
+            "ms a step",
+            _loops(resnet50),
+            (Target("bare loop", 1 / 1.02),),
+        ),
+        "gpu-epoch": Case(
+            "GPU: CNN, a Fashion-MNIST epoch with shifts and flips",
+            "ms a step",
+            {
+                "instep": partial(instep, epoch),
+                "instep, with a validation and a save": partial(instep, epoch, validate=True),
+                **{
+                    f"Lightning, {count} workers": partial(lightning, epoch, count)
+                    for count in workers
+                },
+            },
+            tuple(Target(f"Lightning, {count} workers", 10) for count in workers),
+        ),
+        "gpu-save": _save_case("cuda"),
+    }

@@ -1,0 +1,131 @@
+"""What needs a fresh process: start-up, memory, two ranks; and the time that a save takes."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from instep import Schedule, fit, load_config
+
+from . import ROOT
+
+Result = tuple[float, None]
+PATH = os.pathsep.join(filter(None, [str(ROOT / "scripts"), os.environ.get("PYTHONPATH")]))
+TRAIN = [sys.executable, str(ROOT / "src" / "train.py")]
+
+
+class Announcing(Schedule):
+    def factor(self, steps_done: int, total: int) -> float:
+        if steps_done == 0:
+            print("FIRST STEP", flush=True)
+        return 1.0
+
+
+def _start(command: list[str], folder: str) -> subprocess.Popen:
+    environment = os.environ | {"PYTHONPATH": PATH, "OMP_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=folder, env=environment, **pipes)
+
+
+def _training(name: str, ranks: int, steps: int, folder: str) -> list[str]:
+    if name == "Lightning":
+        script = Path(__file__).with_name("lightning_script.py")
+        return [sys.executable, str(script), str(ranks), str(steps), folder]
+    return [
+        *(*TRAIN, "model=mlp", "data=fashion_mnist", f"data.root={os.environ['FASHION_MNIST']}"),
+        *("data.augment=false", "schedule=constant", f"schedule._target_={__name__}.Announcing"),
+        *("logger.mode=offline", "trainer.device=cpu"),
+        *(f"trainer.gpus={ranks}", f"trainer.max_steps={steps}"),
+    ]
+
+
+def first_step(name: str, ranks: int) -> Result:
+    """Seconds from the command to its first step, with W&B offline."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        process = _start(_training(name, ranks, 2, folder), folder)
+        lines = [(line, time.perf_counter()) for line in process.stdout]
+        if process.wait():
+            raise RuntimeError("".join(line for line, _ in lines))
+    return next(moment for line, moment in lines if "FIRST STEP" in line) - start, None
+
+
+def peak_memory(name: str, steps: int) -> Result:
+    """The training process's peak resident memory, in MB."""
+    peak = 0
+    with tempfile.TemporaryDirectory() as folder:
+        process = _start(_training(name, 1, steps, folder), folder)
+        # A child's rusage would start from this process's own peak.
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+            peak = max(peak, int(status[0]) if status else 0)
+            time.sleep(0.02)
+        if process.returncode:
+            raise RuntimeError(process.stdout.read())
+    return peak / 1000, None
+
+
+def answer(*command: str) -> Result:
+    start = time.perf_counter()
+    subprocess.run(command, capture_output=True, check=False)
+    return time.perf_counter() - start, None
+
+
+def two_ranks(repeats: int) -> dict[str, list]:
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = ["--nproc-per-node=2", "-m", f"{__package__}.two_ranks", str(repeats)]
+    output = _start([sys.executable, *launcher, *script], str(ROOT)).communicate()[0]
+    reports = [line for line in output.splitlines() if line.startswith("{")]
+    if not reports:
+        raise RuntimeError(output)
+    return json.loads(reports[-1])
+
+
+class Heavy(nn.Module):
+    """A tiny model with a gigabyte of frozen weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.head = nn.Linear(784, 10)
+        self.ballast = nn.ParameterList(torch.rand(2**22) for _ in range(60)).requires_grad_(False)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(images.flatten(1))
+
+
+def instep_save(device: str) -> Result:
+    """Seconds that training stands still for a save, with the last and the best checkpoint."""
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        settings = ["logger=none", "trainer.gpus=1", "trainer.max_steps=4", "trainer.val_every=1"]
+        config = load_config(
+            [*settings, f"trainer.device={device}", f"run_dir={folder}", "checkpoint.every=1"]
+        )
+        config.model = {"_target_": f"{__name__}.Heavy"}
+        with contextlib.redirect_stdout(io.StringIO()):
+            return fit(config).summary["seconds"]["saving"] / 4, None
+
+
+def plain_save(device: str, copy_best: bool) -> Result:
+    """The same guarantee the plain way: torch.save, fsync and rename."""
+    state = Heavy().to(device).state_dict()
+    with tempfile.TemporaryDirectory(dir=".") as name:
+        new, start = Path(name, "new"), time.perf_counter()
+        for _ in range(4):
+            for target in ("last", "best")[: 1 + copy_best]:
+                if target == "last":
+                    torch.save(state, new)
+                else:
+                    shutil.copyfile(Path(name, "last"), new)
+                with new.open("rb") as file:
+                    os.fsync(file.fileno())
+                new.replace(Path(name, target))
+        return (time.perf_counter() - start) / 4, None

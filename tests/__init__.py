@@ -1,0 +1,10 @@
+"""Importing this makes `instep` the code in this checkout, whatever else is installed."""
+
+import runpy
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+if "instep" not in sys.modules:
+    runpy.run_path(str(ROOT / "src" / "bootstrap.py"))["adopt"]()

@@ -1,0 +1,2 @@
+_target_: tests.kit.Net
+plain: false

@@ -1,0 +1,150 @@
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from instep.utils.files import one_at_a_time
+from tests import ROOT
+from tests.helpers import LOCAL, TINY, TORCHRUN, TRAIN, Command
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"start", "on_ranks", "unbroken", "once"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A folder that all pytest workers see."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sealed_off(shared):
+    """No test may reach the user's W&B account, caches or SLURM job."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("WANDB_", "SLURM_", "SBATCH_")):
+                patch.delenv(name)
+        for name in (
+            "NETRC",
+            "WANDB_CONFIG_DIR",
+            "WANDB_CACHE_DIR",
+            "WANDB_DATA_DIR",
+            "XDG_CACHE_HOME",
+        ):
+            patch.setenv(name, str(shared / name.lower()))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command, and kills whatever is left of it after the test."""
+    started = []
+
+    def start(*words, cwd=tmp_path, **options):
+        started.append(Command(words, cwd, **options))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.kill()
+
+
+@pytest.fixture
+def tiny(start):
+    """Starts `train.py experiment=tiny run_dir=run`."""
+    return lambda *words, **options: start(*TRAIN, *TINY, "run_dir=run", *words, **options)
+
+
+@pytest.fixture
+def inject(monkeypatch, tmp_path):
+    """Sets the fault for runs in this process, and returns the folder of their notes."""
+
+    def inject(**fault):
+        notes = tmp_path / f"notes-{len(list(tmp_path.glob('notes-*')))}"
+        notes.mkdir()
+        monkeypatch.setenv("NOTES", str(notes))
+        monkeypatch.setenv("FAULT", json.dumps(fault))
+        return notes
+
+    return inject
+
+
+@pytest.fixture(scope="session")
+def once(shared):
+    """Fills a folder once for all tests and workers."""
+
+    def once(name, fill):
+        home = shared / name
+        home.mkdir(exist_ok=True)
+        with one_at_a_time(home):
+            if not (home / "done").exists():
+                shutil.rmtree(home / "content", ignore_errors=True)
+                (home / "content").mkdir()
+                fill(home / "content")
+                (home / "done").touch()
+        return home / "content"
+
+    return once
+
+
+def run_to_end(words, folder):
+    command = Command(words, folder)
+    try:
+        return command.ends()
+    finally:
+        command.kill()
+
+
+@pytest.fixture(scope="session")
+def unbroken(once):
+    """The tiny run on so many ranks, never stopped. Its notes are beside it."""
+
+    def unbroken(ranks):
+        def fill(folder):
+            words = [*TRAIN, *TINY, "run_dir=run", f"trainer.gpus={ranks}"]
+            run_to_end(words, folder).notes_folder.rename(folder / "notes")
+
+        return once(f"unbroken-{ranks}", fill) / "run"
+
+    return unbroken
+
+
+@pytest.fixture(scope="session")
+def on_ranks(once):
+    """Makes several calls of `fit` or `evaluate` under one torchrun. Each gets a folder of its name."""
+
+    def on_ranks(name, ranks, calls):
+        def fill(folder):
+            listed = {k: {"overrides": c} if isinstance(c, list) else c for k, c in calls.items()}
+            (folder / "calls.json").write_text(json.dumps(listed))
+            launch = [*TORCHRUN, *LOCAL, f"--nproc-per-node={ranks}"]
+            run_to_end([*launch, "-m", "tests.on_ranks", "calls.json"], folder)
+
+        return once(f"{name}-{ranks}", fill)
+
+    return on_ranks

@@ -1,0 +1,143 @@
+"""Starting real commands, and reading what they leave behind."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from instep import fit, load_config
+from tests import ROOT
+
+CONF = ROOT / "tests" / "conf"
+TINY = ("--config-dir", str(CONF), "experiment=tiny")
+TRAIN = (sys.executable, str(ROOT / "src" / "train.py"))
+EVAL = (sys.executable, str(ROOT / "src" / "eval.py"))
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+LOCAL = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+PATIENCE = 240  # seconds; only a broken run takes that long
+
+
+def wait_for(condition, seconds=PATIENCE, explain=lambda: ""):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Still waiting after {seconds}s.\n{explain()}"
+        time.sleep(0.05)
+    return result
+
+
+def read_notes(folder, name):
+    texts = (path.read_text() for path in Path(folder).glob(f"{name}.*"))
+    return [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
+
+
+def samples_by_step(notes):
+    """Each step's samples, from the last process on each rank that ran it."""
+    steps = {}
+    for each in sorted(notes, key=lambda each: each["rank"]):
+        steps.setdefault(each["step"], []).extend(each["indices"])
+    return steps
+
+
+class Command:
+    """A process in a session of its own. A token in its environment marks all that it starts."""
+
+    def __init__(self, words, cwd, fault=None, env=None):
+        self.token = uuid.uuid4().hex
+        self.notes_folder = Path(cwd, f"notes-{self.token[:6]}")
+        self.notes_folder.mkdir()
+        self.log = self.notes_folder / "output"
+        own = {
+            "TEST_TOKEN": self.token,
+            "NOTES": str(self.notes_folder),
+            "FAULT": json.dumps(fault or {}),
+        }
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in words],
+                cwd=cwd,
+                env=os.environ | own | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def notes(self, name):
+        return read_notes(self.notes_folder, name)
+
+    def wait_for_note(self, name, ranks=1):
+        def arrived():
+            notes = self.notes(name)
+            assert notes or self.process.poll() is None, self.output
+            return len({note["rank"] for note in notes}) >= ranks and notes
+
+        return wait_for(arrived, explain=lambda: self.output)
+
+    def ends(self, status=0, within=PATIENCE):
+        """Waits for this exit status, and for every process to be gone."""
+        wait_for(lambda: self.process.poll() is not None, within, lambda: self.output)
+        assert status is None or self.process.returncode == status, self.output
+        wait_for(lambda: not self.alive(), 10, lambda: str([p.cmdline() for p in self.alive()]))
+        return self
+
+    def alive(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_TOKEN") == self.token:
+                    found.append(process)
+        return found
+
+    def kill(self):
+        for process in self.alive():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+def fit_tiny(folder, *overrides):
+    return fit(load_config(["experiment=tiny", f"run_dir={folder}", *overrides], CONF))
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def checkpoint(folder, name="last.pt"):
+    return torch.load(Path(folder, "checkpoints", name), weights_only=True)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def assert_same_run(folder, reference):
+    """Bit for bit: weights, optimizer, loss scale, the logged values and every decision."""
+    ours, theirs = checkpoint(folder), checkpoint(reference)
+    for key in ("model", "task"):
+        torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=0)
+    for phase, other in zip(ours["phases"], theirs["phases"], strict=True):
+        torch.testing.assert_close(phase["optimizer"], other["optimizer"], rtol=0, atol=0)
+        assert phase["scaler"] == other["scaler"]
+    for key in ("step", "kept", "validations"):
+        assert ours[key] == theirs[key]
+    for key in ("status", "best", "metrics"):
+        assert summary(folder)[key] == summary(reference)[key]
+    assert Path(folder, "metrics.jsonl").read_text() == Path(reference, "metrics.jsonl").read_text()
+
+
+def largest_gap(weights, others):
+    pairs = zip(weights.values(), others.values(), strict=True)
+    return max((a.cpu().double() - b.cpu().double()).abs().max().item() for a, b in pairs)
