@@ -6,6 +6,7 @@ It talks through torch's store, which still works while a collective is blocked.
 import faulthandler
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -26,6 +27,8 @@ from .logging.console import warn
 BEAT = 0.2  # seconds between two looks
 GRACE = 1.0  # for the main thread to come out by itself, once the job has an ending
 FAREWELL = 4.0  # the longest that a rank waits for the others to close their files
+
+_LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer|DistNetworkError")
 
 Conclude = Callable[[Ending, bool], None]  # gets the agreed ending, and whether it arose here
 
@@ -68,8 +71,13 @@ class Watchdog:
         """Offers this rank's ending, and concludes with the job's: the first one offered."""
         self.ending_lock.acquire()  # if the watchdog has it, this process is about to end
         self.done.set()
-        if isinstance(ending, RunFailed) and "gloo/transport" in str(ending):
+        if isinstance(ending, RunFailed) and _LOST.search(str(ending)):
             time.sleep(GRACE)  # an echo of another rank's death, which its own node can name
+            ending = RunFailed(
+                f"Rank {self.rank} lost its connection to another rank at step "
+                f"{activity.current.step}. That rank or its node has died: see its log.",
+                ending.details,
+            )
         return self._conclude(*self._offer(self._dead_sibling() or ending))
 
     def _watch(self) -> None:
@@ -78,7 +86,7 @@ class Watchdog:
                 ending = self._look()
             except RuntimeError:  # the store is gone
                 ending = RunFailed(
-                    f"Rank {self.rank} lost contact with rank 0's node, {self.hosts[0]}, "
+                    f"Rank {self.rank} lost its connection to rank 0's node, {self.hosts[0]}, "
                     f"at step {activity.current.step}."
                 )
             if ending is not None:

@@ -1,0 +1,63 @@
+"""Ranks that die, raise or hang."""
+
+import re
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import summary
+
+
+def test_a_ranks_exception_is_shown_once_with_the_users_frames(tiny):
+    run = tiny(
+        "trainer.gpus=3", "data.num_workers=1", fault={"what": "raise", "rank": 1, "step": 12}
+    )
+    run.wait_for_note("fault")
+    shown = run.ends(1, within=10).output.partition("Error: ")[2]
+    assert shown.startswith(f"Rank 1 on {socket.gethostname()}, at step 12, failed:")
+    assert run.output.count("ValueError: the task's own mistake") == 1
+    assert (
+        set(re.findall(r'File ".*/(.*)"', run.output)) == {"kit.py"}
+        and len(shown.splitlines()) < 10
+    )
+    assert summary("run")["status"] == "failed" and "own mistake" in summary("run")["reason"]
+    assert "loop.py" in Path("run/error.txt").read_text()
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_killed_rank_is_named_and_ends_all(tiny, rank):
+    run = tiny(
+        "trainer.gpus=3", "data.num_workers=1", fault={"what": "kill", "rank": rank, "step": 12}
+    )
+    run.wait_for_note("fault")
+    assert run.ends(1, within=10).output.count(f"Rank {rank} ") == 1 and "killed" in run.output
+    assert "Traceback" not in run.output and "gloo" not in run.output
+    assert summary("run")["status"] == "failed" and f"Rank {rank} " in summary("run")["reason"]
+
+
+@pytest.mark.parametrize(
+    ("what", "rank", "stack"),
+    [
+        ("sleep", 0, "sleep_for_ever"),
+        ("keep the GIL", 1, "keep_the_gil"),
+        ("freeze", 2, "gives no stack"),
+    ],
+)
+def test_a_stuck_rank_is_named_with_its_stack(tiny, what, rank, stack):
+    run = tiny(
+        "trainer.gpus=3", "trainer.timeout=3s", fault={"what": what, "rank": rank, "step": 13}
+    )
+    run.wait_for_note("fault")
+    late = re.findall(
+        r"Rank (\d) on (\S+) did not arrive at step (\d+)", run.ends(1, within=25).output
+    )
+    assert late == [(str(rank), socket.gethostname(), "13")], run.output
+    assert stack in run.output and "did not arrive" in summary("run")["reason"]
+
+
+def test_a_collective_on_one_rank_only_is_explained(tiny):
+    fault = {"what": "stray collective", "rank": 1, "step": 13}
+    output = tiny("trainer.gpus=2", "trainer.timeout=3s", fault=fault).ends(1).output
+    assert re.findall(r"Rank (\d) on \S+ did not arrive at step 13", output) == ["0"]
+    assert "dist.all_reduce(torch.zeros(3))" in output and "every rank must call it" in output
