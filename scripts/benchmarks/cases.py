@@ -33,6 +33,7 @@ class Case:
 
 def _loops(work: Work) -> dict[str, Callable]:
     loops = {"instep": instep, "bare loop": bare, "Accelerate": accelerate, "Lightning": lightning}
+    loops |= {"Lightning, logging its loss": partial(lightning, logs=True)}
     loops |= {"hand-captured graph": captured} if work.device == "cuda" else {}
     return {name: partial(loop, work) for name, loop in loops.items()}
 

@@ -41,11 +41,18 @@ def overrides_for(work: Work, steps: int) -> list[str]:
     ]
 
 
+@contextlib.contextmanager
+def _scratch() -> Iterator[str]:
+    """A folder for a contender's files, and nowhere for what it prints."""
+    quiet = contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO())
+    with tempfile.TemporaryDirectory() as folder, quiet[0], quiet[1]:
+        yield folder
+
+
 def instep(work: Work, *extra: str, validate: bool = False) -> Result:
     """With W&B, metrics.jsonl, and the checks for signals and NaN all on."""
     clock = Ticking.clock = Clock(work)
-    quiet = contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO())
-    with tempfile.TemporaryDirectory() as folder, quiet[0], quiet[1]:
+    with _scratch() as folder:
         # With `validate`, one validation and one save fall into the timed steps.
         every = clock.total - 2 if validate else clock.total
         ranks = [] if dist.is_initialized() else ["trainer.gpus=1"]
@@ -174,8 +181,8 @@ def accelerate(work: Work) -> Result:
     return _result(clock, losses)
 
 
-def lightning(work: Work, workers: int | None = None) -> Result:
-    """On whole batches, or on a DataLoader. Its logger, bar and checkpoints are all off."""
+def lightning(work: Work, workers: int | None = None, logs: bool = False) -> Result:
+    """On whole batches, or on a DataLoader. Unless it `logs`, its logger and its bar are off."""
     import lightning as pl
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -190,21 +197,23 @@ def lightning(work: Work, workers: int | None = None) -> Result:
             clock.tick(len(losses))
             loss = F.cross_entropy(self.model(batch[0]), batch[1])
             losses.append(loss.detach())
+            if logs:
+                self.log("loss", loss, prog_bar=True)
             return loss
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return _optimizer(self.model)
 
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _scratch() as folder:
         trainer = pl.Trainer(
             accelerator=work.device,
             devices=1,
             precision="32-true" if work.device == "cpu" else "bf16-mixed",
             benchmark=True,
             max_steps=clock.total,
-            logger=False,
+            logger=logs and pl.pytorch.loggers.CSVLogger(folder),
             enable_checkpointing=False,
-            enable_progress_bar=False,
+            enable_progress_bar=logs,
             enable_model_summary=False,
         )
         trainer.fit(

@@ -32,17 +32,23 @@ from .checks import unknown_key
 
 
 def parse(overrides: Sequence[str]) -> list[Override]:
-    parser, parsed = OverridesParser.create(), []
-    for text in overrides:
-        key, equals, value = text.partition("=")
-        try:
-            parsed += parser.parse_overrides([text])
-        except HydraException:
-            if key not in schema.PATHS or '"' in value:
-                hint = f"""Quote it twice: '{key}="..."'""" if equals else "Write key=value."
-                raise Refused(f"Hydra cannot read the override {text}. {hint}") from None
-            parsed += parser.parse_overrides([f'{key}="{value}"'])  # a path with accents, say
-    return parsed
+    parser = OverridesParser.create()
+    return [_parse_one(parser, text) for text in overrides]
+
+
+def _parse_one(parser: OverridesParser, text: str) -> Override:
+    key, equals, value = text.partition("=")
+    is_path = key in schema.PATHS and '"' not in value
+    try:
+        (override,) = parser.parse_overrides([text])
+        if not (is_path and isinstance(override.value(), int | float)):
+            return override
+    except HydraException:
+        if not is_path:
+            hint = f"""Quote it twice: '{key}="..."'""" if equals else "Write key=value."
+            raise Refused(f"Hydra cannot read the override {text}. {hint}") from None
+    # A path stays as it was typed, with its accents and brackets, and even if it is `1e-3`.
+    return parser.parse_overrides([f'{key}="{value}"'])[0]
 
 
 def given(overrides: Sequence[Override], key: str) -> Any:

@@ -65,9 +65,12 @@ class Learner:
         """One update of every phase. What it draws follows from the seed, step and rank."""
         plan = self.plan
         seeding.seed_all("step", plan.seed, steps_done, plan.rank, device=plan.device)
+        self.set_rates(steps_done)
+        return self._run(batches)
+
+    def set_rates(self, steps_done: int) -> None:
         for update in self.updates.values():
             update.set_rate(steps_done, self.total)
-        return self._run(batches)
 
     def _eager(self, batches: list[Batch]) -> list[dict[str, Mean]]:
         logged = [

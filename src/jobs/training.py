@@ -91,6 +91,7 @@ class Training(Job):
             if saved:
                 self.learner.load_state_dict(saved)
                 self.state.load_state_dict(saved)
+                self.learner.set_rates(self.state.step - 1)  # that step may still have to be logged
         preparation.check_monitors(config, self.task, self.data.splits["val"], self.plan)
         description = {"config": config, "data": resuming.describe(self.data)}
         self.checkpoints = Checkpoints(folder, description, self.timeout)

@@ -7,8 +7,11 @@ from ..utils.rules import Count
 class DeepCNN(nn.Module):
     """Stages of two convolutions, with pooling between them and a global average at the end."""
 
-    def __init__(self, input_shape: list[int], num_classes: Count, widths: list[Count]) -> None:
+    def __init__(
+        self, input_shape: list[int], num_classes: Count, widths: list[Count], mirror: bool = False
+    ) -> None:
         super().__init__()
+        self.mirror = mirror
         layers: list[nn.Module] = []
         channels = input_shape[0]
         for width in widths:
@@ -22,4 +25,7 @@ class DeepCNN(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.body(images).mean((2, 3)))
+        features = self.body(images).mean((2, 3))
+        if self.mirror and not self.training:
+            features = (features + self.body(images.flip(3)).mean((2, 3))) / 2
+        return self.head(features)

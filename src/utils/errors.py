@@ -82,5 +82,6 @@ def _is_edited(file: Path) -> bool:
 
 def did_you_mean(word: str, options: Iterable[str]) -> str:
     """A sentence that names the nearest option, or nothing."""
-    nearest = difflib.get_close_matches(word.lower(), list(options), n=1, cutoff=0.55)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    lowered = {option.lower(): option for option in sorted(options, reverse=True)}
+    nearest = difflib.get_close_matches(word.lower(), lowered, n=1, cutoff=0.55)
+    return f" Did you mean {lowered[nearest[0]]}?" if nearest else ""

@@ -12,6 +12,7 @@ from .errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 ECHO_SECONDS = 0.05  # wrappers such as `timeout` deliver one signal twice
+TIDY_SECONDS = 3.0  # after a second Ctrl-C, in which a third does not break the tidying up
 
 
 @dataclass
@@ -32,7 +33,7 @@ def _on_signal(number: int, _frame: object) -> None:
     first = not stop.number
     stop.number = stop.number or number
     if insisting:
-        stop.ctrl_c_at = None
+        stop.ctrl_c_at = now + TIDY_SECONDS
     if insisting or (first and not stop.deferred):
         raise Interrupted(stop.number)
 

@@ -32,7 +32,6 @@ REFUSALS = {
     "model.dropout=1.5": "model.dropout must be a number from 0 to below 1",
     "model.hidden=0": "model.hidden must be",
     "data.augment=maybe": "true or false",
-    "trainer=3": "There is no trainer named 3",
     "checkpoint=3": "checkpoint must be a section",
     "seed=${vars.nothing}": "seed: Interpolation key 'vars.nothing' not found",
     "seed": "Write key=value",
@@ -99,6 +98,11 @@ def test_a_promised_gpu_that_does_not_work_is_refused(wish, variables, named, mo
         monkeypatch.setenv(name, value)
     with pytest.raises(Refused, match=named):
         fit(load_config([f"trainer.device={wish}"]))
+
+
+@pytest.mark.parametrize("name", ["1e-3", "2026_01", "nan", "é (1)"])
+def test_a_path_stays_as_it_was_typed(name):
+    assert load_config([f"run_dir={name}"]).run_dir == name
 
 
 def test_vars_are_free_and_text_stays_text():

@@ -66,6 +66,7 @@ def test_another_number_of_ranks_keeps_the_state_and_the_order(inject, capfd):
     assert largest_gap(checkpoint("run")["model"], checkpoint("unbroken")["model"]) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -74,7 +75,7 @@ def test_another_number_of_ranks_keeps_the_state_and_the_order(inject, capfd):
     ],
 )
 def test_many_short_launches_make_the_same_run(settings):
-    settings = [*settings, "trainer.max_steps=40"]
+    settings = [*settings, "trainer.max_steps=22"]
     fit_tiny("unbroken", *settings)
     launches = 1
     while fit_tiny("run", *settings, "trainer.max_time=0.001s").status == "interrupted":

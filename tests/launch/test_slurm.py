@@ -175,7 +175,8 @@ def submit(start, *words):
         *words,
         env={"NOTES": os.environ["NOTES"], "FAULT": os.environ["FAULT"]},
     )
-    return done.ends(None)
+    done.process.wait()
+    return done
 
 
 def test_a_submitted_job_runs_its_snapshot_with_the_sites_options(start, inject, unbroken):

@@ -1,0 +1,141 @@
+"""Kills a 3-rank run at random moments with random signals, and compares it with an unbroken one.
+
+Run it as `python scripts/soak.py --kills 100`. It needs psutil, which the dev extra has.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "src" / "train.py")]
+SETTINGS = [
+    *("trainer.gpus=3", "trainer.device=cpu", "logger=none", "model.width=4", "model.hidden=16"),
+    *("data.augment=true", "data.batch_size=32", "trainer.val_every=20", "trainer.log_every=3"),
+    *("checkpoint.every=7", "checkpoint.keep=2", "schedule=plateau", "schedule.cut=0.9"),
+]
+SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+TARGETS = ("the command", "one process", "every process")
+STEPS_PER_KILL = 25
+HANG_SECONDS = 120
+
+
+class Launch:
+    def __init__(self, folder: Path, steps: int) -> None:
+        self.token, self.log = uuid.uuid4().hex, folder.with_suffix(".log")
+        command = [*TRAIN, *SETTINGS, f"trainer.max_steps={steps}", f"run_dir={folder}"]
+        with self.log.open("w") as log:
+            environment = os.environ | {"SOAK_TOKEN": self.token}
+            self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+
+    def processes(self) -> list[psutil.Process]:
+        """All that this launch has started, orphans too."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                found += [process] * (process.environ().get("SOAK_TOKEN") == self.token)
+        return found
+
+    def wait_for(self, condition: Callable[[], object], seconds: float, problem: str) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                self.send(signal.SIGKILL, self.processes())
+                sys.exit(f"{problem}:\n{self.log.read_text()}")
+            time.sleep(0.01)
+
+    def send(self, number: int, processes: list[psutil.Process]) -> None:
+        for process in processes:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+    def finish(self, seconds: float) -> int:
+        self.wait_for(lambda: self.process.poll() is not None, seconds, "It hung")
+        self.wait_for(lambda: not self.processes(), 10, "It left a process behind")
+        return self.process.returncode
+
+
+def strike(launch: Launch, dice: random.Random) -> str | None:
+    """Signals the launch, mostly while it trains. Returns what it did, or None if it was too late."""
+    early = dice.random() < 0.15
+
+    def training() -> bool:
+        return " steps of " in launch.log.read_text() or launch.process.poll() is not None
+
+    if not early:
+        launch.wait_for(training, HANG_SECONDS, "It did not start")
+    time.sleep(dice.uniform(0.2, 8) if early else dice.uniform(0, 0.6))
+    number, target, alive = dice.choice(SIGNALS), dice.choice(TARGETS), launch.processes()
+    if launch.process.poll() is not None or not alive:
+        return None
+    chosen = {"the command": alive[:1], "one process": [dice.choice(alive)], "every process": alive}
+    launch.send(number, chosen[target])
+    return f"{number.name} to {target}"
+
+
+def differences(folder: Path, reference: Path) -> list[str]:
+    def facts(run: Path) -> dict:
+        saved = torch.load(run / "checkpoints" / "last.pt", weights_only=True)
+        summary = json.loads((run / "summary.json").read_text())
+        moments = [t for state in saved["phases"][0]["optimizer"].values() for t in state.values()]
+        return {
+            "weights": [tensor.tolist() for tensor in saved["model"].values()],
+            "optimizer": [tensor.tolist() for tensor in moments],
+            "metrics.jsonl": (run / "metrics.jsonl").read_text(),
+            "kept checkpoints": sorted(path.name for path in run.glob("checkpoints/step_*")),
+            **{key: summary[key] for key in ("status", "best", "metrics")},
+        }
+
+    ours, theirs = facts(folder), facts(reference)
+    return [name for name in ours if ours[name] != theirs[name]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    dice, steps = random.Random(arguments.seed), STEPS_PER_KILL * max(arguments.kills, 4)
+    strikes: Counter[str] = Counter()
+    slowest = 0.0
+    with tempfile.TemporaryDirectory() as name:
+        reference, number = Path(name, "unbroken"), 0
+        if (unbroken := Launch(reference, steps)).finish(HANG_SECONDS + steps):
+            sys.exit(unbroken.log.read_text())
+        while strikes.total() < arguments.kills:  # a run that finishes too soon gets a successor
+            folder, status = Path(name, f"run-{(number := number + 1)}"), None
+            while status != 0:
+                launch = Launch(folder, steps)
+                blow = strike(launch, dice) if strikes.total() < arguments.kills else None
+                struck = time.monotonic()
+                status = launch.finish(20 if blow else HANG_SECONDS + steps)
+                if blow:
+                    strikes[blow] += 1
+                    slowest = max(slowest, time.monotonic() - struck)
+                    print(f"{strikes.total():4}  {blow}: exit status {status}", flush=True)
+                if status == 2 or (status > 0 and not blow) or (status == 1 and "KILL" not in blow):
+                    sys.exit(f"It failed:\n{launch.log.read_text()}")
+            if different := differences(folder, reference):
+                sys.exit(f"Run {number} differs from the unbroken one in: {', '.join(different)}")
+    print("".join(f"\n{count:4}  {blow}" for blow, count in sorted(strikes.items())))
+    print(
+        f"{strikes.total()} kills in {number} runs of {steps} steps: no hang, no process left, the same bits."
+    )
+    print(f"The slowest launch was gone {slowest:.1f} s after its signal.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from instep import Refused, evaluate, fit, load_config
+from tests import ROOT
+from tests.helpers import EVAL, contents, fit_tiny, read_notes, summary
+
+
+def test_the_command_needs_only_the_run_and_gives_its_scores_on_other_ranks(start):
+    run = fit(
+        load_config(["model=mlp", "trainer.max_steps=5", "logger=none", "trainer.device=cpu"])
+    )
+    Path("elsewhere").mkdir()
+    shutil.copy(run.folder / "checkpoints/best.pt", "elsewhere/model.pt")
+    metrics = run.metrics
+    shutil.rmtree("runs")
+    start(
+        *EVAL,
+        "ckpt=model.pt",
+        "run_dir=out",
+        "trainer.gpus=3",
+        "trainer.device=cpu",
+        cwd=Path("elsewhere").absolute(),
+    ).ends()
+    expected = {name: value for name, value in metrics.items() if name.startswith("test/")}
+    assert summary("elsewhere/out")["metrics"] == pytest.approx(expected, rel=1e-12)
+    lines = Path("elsewhere/out/predictions.csv").read_text().splitlines()
+    assert len(lines) == 798 and lines[0].startswith("index,label,prediction")
+
+
+def test_any_split_and_any_checkpoint_can_be_scored():
+    run = fit_tiny("run")
+    last = evaluate("run/checkpoints/last.pt", ["split=val"])
+    assert last.metrics["val/loss"] == run.history[-1]["val/loss"] != run.metrics["val/loss"]
+    with pytest.raises(Refused, match="one of train, val, test"):
+        evaluate(run, ["split=dev"])
+
+
+def test_an_evaluation_never_overwrites_a_run_or_scores_a_model_that_does_not_fit():
+    fit_tiny("run")
+    before = contents("run")
+    with pytest.raises(Refused, match="holds other results"):
+        evaluate("run", ["run_dir=run"])
+    with pytest.raises(Refused, match="does not fit the model"):
+        evaluate("run", ["model.plain=true"])
+    assert contents("run") == before and not Path("runs").exists()
+
+
+def test_debug_overfit_drives_one_batchs_loss_to_zero():
+    run = fit(
+        load_config(["debug=overfit", "model=mlp", "data.batch_size=16", "data.augment=true"])
+    )
+    assert run.metrics["val/loss"] < 0.01 and run.metrics["val/samples"] == 16
+
+
+@pytest.mark.slow
+def test_debug_profile_writes_a_trace_and_the_share_of_waiting(capsys):
+    run = fit_tiny("run", "debug=profile")
+    events = json.loads(Path("run/profile/rank-0.json").read_text())["traceEvents"]
+    assert sum(event.get("name", "").startswith("ProfilerStep") for event in events) == 10
+    assert "% of the training time was spent waiting for data" in capsys.readouterr().out
+    assert 0 < run.summary["seconds"]["data"] < run.summary["seconds"]["training"]
+
+
+def test_one_rank_runs_in_the_calling_process(inject):
+    notes = inject()
+    fit_tiny("run", "debug=fast")
+    assert {note["pid"] for note in read_notes(notes, "seen")} == {os.getpid()}
+
+
+EXPERIMENTS = sorted(path.stem for path in (ROOT / "conf" / "experiment").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+def test_early_stopping_goes_on_top_of_any_experiment(experiment, metric):
+    config = load_config([f"experiment={experiment}", f"+early_stop={metric}", "debug=fast"])
+    assert (config.early_stop.monitor, config.early_stop.mode) == (
+        f"val/{metric}",
+        "min" if metric == "loss" else "max",
+    )

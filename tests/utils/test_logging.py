@@ -1,0 +1,161 @@
+"""The real wandb client, offline and against a stand-in server; and TensorBoard."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+
+from instep import Image, Refused, Table, Text, load_run
+from instep.launch import snapshot
+from instep.utils.secrets import redact
+from tests import kit
+from tests.helpers import assert_same_run, contents, fit_tiny, summary, wait_for
+from tests.utils.wandb_server import Server
+
+KEY = "0123456789abcdef" * 2 + "01234567"
+DAWDLE = {"what": "dawdle", "step": 15}
+
+
+class Showing(kit.Scripted):
+    def score(self, rows):
+        table = Table(["name", "count"], [["=1+1", -2]])
+        return {
+            "picture": Image(torch.rand(1, 4, 6)),
+            "words": Text("<b>*plain*</b>"),
+            "table": table,
+        }
+
+
+def offline_records(path):
+    """A .wandb file holds records in blocks of 32 KiB, each piece behind a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, place, pieces = path.read_bytes(), 7, b""
+    while place + 7 <= len(content):
+        if (left := -place % 32768) < 7:
+            place += left
+        _, length, kind = struct.unpack_from("<IHB", content, place)
+        pieces, place = pieces + content[place + 7 : place + 7 + length], place + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def as_logged(lines):
+    return [
+        {k: v for k, v in line.items() if not k.startswith("_")}
+        for line in lines
+        if "train/loss" in line
+    ]
+
+
+def test_without_a_key_two_ranks_record_one_offline_run(tiny):
+    output = (
+        tiny("trainer.gpus=2", "logger=wandb", f"task._target_={__name__}.Showing").ends().output
+    )
+    assert output.count("wandb sync") == 1
+    (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    records = list(offline_records(file))
+    history = [values(record.history.item) for record in records if record.HasField("history")]
+    assert as_logged(history) == load_run("run").history
+    assert {"val/picture._type", "val/words._type", "val/table._type"} <= {
+        key for line in history for key in line
+    }
+    config = {k: v for record in records for k, v in values(record.config.update).items()}
+    assert config["optimizer"]["lr"] == 0.02 and config["trainer"]["gpus"] == 2
+    final = {k: v for record in records for k, v in values(record.summary.update).items()}
+    assert final["test/loss"] == summary("run")["metrics"]["test/loss"]
+    assert (
+        "&lt;b&gt;" in next(Path("run/wandb").glob("offline*/files/media/html/val/*")).read_text()
+    )
+
+
+@pytest.fixture
+def server(monkeypatch):
+    server = Server()
+    monkeypatch.setenv("WANDB_BASE_URL", server.url)
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    yield server
+    server.vanish()
+
+
+def test_online_a_resume_keeps_the_id_and_drops_no_point(tiny, server):
+    labels = ["logger.project=mine", "logger.entity=lab", "logger.tags=[a,b]", "logger.group=g"]
+    settings = [
+        "trainer.gpus=2",
+        "logger=wandb",
+        *labels,
+        "logger.upload_best=true",
+        "checkpoint.every=null",
+    ]
+    first = tiny(*settings, fault={"what": "raise", "step": 29}).ends(1)
+    run_id = json.loads(Path("run/run.json").read_text())["id"]
+    before = as_logged(server.lines(run_id))
+    second = tiny(*settings).ends()
+    assert "Resuming at step 20" in second.output and before[-1]["step"] == 28
+
+    assert list(server.runs) == [run_id]
+    replayed = [line for line in load_run("run").history if line["step"] > 20]
+    assert as_logged(server.lines(run_id)) == before + replayed
+    assert server.runs[run_id].items() >= {"groupName": "g", "tags": ["a", "b"]}.items()
+    assert [artifact["artifactCollectionName"] for artifact in server.artifacts] == [
+        f"best-{run_id}"
+    ]
+    assert not any(KEY.encode() in content for content in contents("run").values())
+    assert KEY not in first.output + second.output and "W&B: http://127.0.0.1" in second.output
+
+
+def test_an_unreachable_server_gives_one_warning_and_an_offline_run(tiny, server, unbroken):
+    server.vanish()
+    output = tiny("logger=wandb", env={"WANDB_INIT_TIMEOUT": "2"}).ends().output
+    assert output.count("W&B") == 1 and "cannot be reached" in output
+    assert list(Path("run/wandb").glob("offline-run-*"))
+    assert_same_run("run", unbroken(1))
+
+
+@pytest.mark.parametrize("victim", ["server", "client"])
+def test_training_goes_on_when_wandb_dies(tiny, server, unbroken, victim):
+    run = tiny("logger=wandb", fault=DAWDLE)
+    run.wait_for_note("dawdling")
+    if victim == "server":
+        server.vanish()
+    else:
+        core = next(process for process in run.alive() if process.name() == "wandb-core")
+        core.kill()
+        wait_for(lambda: core not in run.alive())
+    (run.notes_folder / "hurry").touch()
+    assert run.ends().output.count("Training goes on") == 1 and "Traceback" not in run.output
+    assert_same_run("run", unbroken(1))
+
+
+@pytest.mark.slow
+def test_numbers_and_media_reach_tensorboard_and_the_run_folder():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = fit_tiny("run", "logger=tensorboard", f"task._target_={__name__}.Showing")
+    events = EventAccumulator("run/tensorboard").Reload()
+    logged = {event.step: event.value for event in events.Scalars("train/loss")}
+    assert logged == pytest.approx({line["step"]: line["train/loss"] for line in run.history})
+    assert events.Images("val/picture")[0].width == 6
+    assert {"val/words/text_summary", "val/table/text_summary"} <= set(events.Tags()["tensors"])
+    assert Path("run/media/val_words_00000010.txt").read_text() == "<b>*plain*</b>"
+    assert Path("run/media/val_table_00000010.csv").read_text() == "name,count\n'=1+1,-2\n"
+
+
+def test_a_key_reaches_no_config_diff_or_snapshot(monkeypatch, tmp_path):
+    assert redact(f"+export WANDB_API_KEY='{KEY}'") == "+export WANDB_API_KEY='REDACTED'"
+    Path("slurm").mkdir()
+    Path("slurm/multinode.sh").write_text(f"export WANDB_API_KEY={KEY}\n")
+    monkeypatch.setattr(snapshot, "ROOT", tmp_path)
+    with pytest.raises(Refused, match=r"multinode\.sh holds a W&B API key"):
+        snapshot.take(Path("run"), {})
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with pytest.raises(Refused, match=r"vars\.key holds the W&B API key"):
+        fit_tiny("run", "+vars.key=${oc.env:WANDB_API_KEY}")
+    assert not Path("run").exists()
