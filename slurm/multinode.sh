@@ -4,7 +4,7 @@
 #SBATCH --job-name=instep
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=4
+#SBATCH --mincpus=32
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -35,8 +35,13 @@ MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" | grep -o 'NodeAddr=[^ ]*' |
 MASTER_PORT=$("$python" -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
 export MASTER_ADDR MASTER_PORT
 
-# One task for each GPU. Bash runs a trap only between commands, hence `&` and `wait`.
-ranks=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+# One task for each GPU; in a job with no GPUs, --ntasks-per-node.
+ranks=${SLURM_GPUS_ON_NODE:-0}
+((ranks > 0)) || ranks=${SLURM_NTASKS_PER_NODE:-1}
+# The tasks share all of the job's GPUs and CPUs, however those were asked for.
+unset SLURM_GPUS_PER_NODE SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+
+# Bash runs a trap only between commands, hence `&` and `wait`.
 srun --ntasks=$((SLURM_JOB_NUM_NODES * ranks)) --ntasks-per-node="$ranks" --kill-on-bad-exit \
     "$python" "$project/src/train.py" "$@" &
 step=$!

@@ -4,7 +4,7 @@
 #SBATCH --job-name=instep
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=4
+#SBATCH --mincpus=32
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue

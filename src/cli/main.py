@@ -12,7 +12,7 @@ from typing import NoReturn
 from ..launch.placement import find_seat
 from ..utils import signals
 from ..utils.errors import Ending, Interrupted, as_ending, exit_status
-from ..utils.logging.console import complain
+from ..utils.logging.console import complain, flush_streams
 from ..utils.project import ROOT
 
 HYDRA_FLAGS = (
@@ -58,9 +58,7 @@ def _main(name: str, command: Callable[[argparse.Namespace], None]) -> NoReturn:
                 time.sleep(5)  # the node's first rank says why, and must not be killed first
             elif not (hasattr(ending, "shown") or isinstance(ending, Interrupted)):
                 complain(f"Error: {ending}")
-        for stream in (sys.stdout, sys.stderr):
-            if not stream.closed:
-                stream.flush()
+        flush_streams()
         if seat is not None or status not in (0, 2):
             os._exit(status)  # Python's own exit may wait for a dead peer or a silent server
     sys.exit(status)
@@ -130,9 +128,10 @@ def _program() -> list[str]:
 def _resume_command(config_dir: str | None) -> str:
     program, seat = _program(), find_seat()
     if seat is not None and seat.by_srun:
-        shape = [f"--nodes={seat.nodes}", f"--ntasks-per-node={seat.local_size}"]
-        gpus = os.environ.get("SLURM_GPUS_ON_NODE", "0")
-        program = ["sbatch", *shape, f"--gpus-per-node={gpus}", "slurm/multinode.sh"]
+        shape = [f"--gpus-per-node={seat.local_size}"]
+        if not int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
+            shape = ["--gpus-per-node=0", f"--ntasks-per-node={seat.local_size}"]
+        program = ["sbatch", f"--nodes={seat.nodes}", *shape, "slurm/multinode.sh"]
     own = ["--config-dir", config_dir] if config_dir else []
     spread = seat is not None and seat.nodes > 1 and not seat.by_srun
     note = "  # on every node, under torchrun as before" * spread

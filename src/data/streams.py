@@ -1,13 +1,14 @@
 """An IterableDataset as a split. docs/data.md says what it guarantees."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from ..engine.data import Batch, Plan, Split
-from ..utils import seeding
+from ..utils import activity, seeding
 from ..utils.errors import RunFailed
 from .loading import Failure, load
 
@@ -46,7 +47,11 @@ class StreamSplit(Split):
         workers = self._workers(plan)
         loaded = load(_Generated(batches, plan.rank), None, plan, workers)
         try:
-            yield from islice(loaded, start % max(workers, 1), None)
+            wanted = islice(loaded, start % max(workers, 1), None)
+            with activity.slow("reading the stream up to where it was") if start else nullcontext():
+                first_batches = next(wanted)
+            yield first_batches
+            yield from wanted
         finally:
             loaded.close()  # type: ignore[attr-defined]
 

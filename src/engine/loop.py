@@ -57,6 +57,8 @@ def train(
         if not (logs or saves or state.step >= poll.next_step):
             continue
 
+        logger.progress(state.step)  # while the GPU is still busy
+
         # Agree on signals and clocks. A loss that is not finite fails every rank here.
         news = poll.agree(state.step, state.window.drain())
 
@@ -73,7 +75,6 @@ def train(
         # Log. All ranks reduce, and rank 0 writes.
         if logs and not state.owes_validation:
             logger.log(state.step, state.window.reduce() | learner.rates() | line)
-        logger.progress(state.step)
 
         # Save. This returns once every rank can open the file.
         outcome = state.outcome(timetable.total)

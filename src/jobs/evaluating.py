@@ -12,7 +12,7 @@ from ..engine.evaluation import Scores, evaluate
 from ..engine.task import Task
 from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import Ending, Refused, RunFailed
-from ..utils.logging.console import say
+from ..utils.logging.console import say, warn
 from ..utils.logging.folder import Folder
 from ..utils.logging.logger import Logger
 from ..utils.run_folder import RunFolder
@@ -48,6 +48,8 @@ class Evaluating(Job):
             f"Evaluating step {saved['step']} of {narration.short(Path(config['ckpt']))} on {ranks}"
         )
         split, dtype = data.splits[name], build.DTYPES[build.precision(config, self.device)]
+        if limit := config["trainer"]["eval_samples"]:
+            warn(f"Only the first {limit} samples count. For all, set trainer.eval_samples=null.")
         # New data has no splits of its own: all of it is held out, so it is a test set.
         name = "test" if name == "all" and config["split"] is None else name
         scores = evaluate(task, split, name, build.plan(config, self.device), dtype)

@@ -15,12 +15,13 @@ from typing import NoReturn
 
 from ..utils import files, signals
 from ..utils.errors import ENDINGS, Ending, RunFailed, exit_status, pack
+from ..utils.logging.console import flush_streams
 
 
 def main(exchange: Path) -> NoReturn:
     order = json.loads((exchange / "order.json").read_text())
     signals.exit_with_parent(order["caller"], whole_group=True)
-    for number in signals.STOP_SIGNALS:
+    for number in signals.handled():
         signal.signal(number, lambda number, _: files.write_text(exchange / "stop", str(number)))
     sys.path[:] = order["path"]
 
@@ -75,6 +76,6 @@ def _run_rank(exchange: Path, agent: int) -> None:
         except ENDINGS as ending:
             if not (exchange / "ending.json").exists():
                 report(ending, True)
-            sys.stdout.flush()
+            flush_streams()
             os._exit(exit_status(ending))
         files.write_text(exchange / "result.json", json.dumps(result))

@@ -23,7 +23,8 @@ class Mean:
     @staticmethod
     def of(values: Tensor) -> "Mean":
         """The mean of all elements of `values`: one for each sample, token or pixel."""
-        return Mean(values.sum(dtype=torch.float32), values.numel())
+        half = values.dtype in (torch.float16, torch.bfloat16)  # too coarse to add up in
+        return Mean((values.float() if half else values).sum(), values.numel())
 
     def detach(self) -> "Mean":
         count = self.count.detach() if isinstance(self.count, Tensor) else self.count

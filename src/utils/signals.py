@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM and SIGUSR1 into a flag that the loop reads."""
+"""Turns Ctrl-C, SIGTERM, SIGUSR1 and a closed terminal into a flag that the loop reads."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .errors import Interrupted
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 ECHO_SECONDS = 0.05  # wrappers such as `timeout` deliver one signal twice
 TIDY_SECONDS = 3.0  # after a second Ctrl-C, in which a third does not break the tidying up
 
@@ -38,13 +38,18 @@ def _on_signal(number: int, _frame: object) -> None:
         raise Interrupted(stop.number)
 
 
+def handled() -> list[signal.Signals]:
+    if threading.current_thread() is not threading.main_thread():
+        return []  # Python lets only its main thread handle signals
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
+
+
 @contextmanager
 def listening() -> Iterator[None]:
     """Inside, a stop signal raises `Interrupted`, unless it is deferred."""
     stop.number, stop.deferred, stop.ctrl_c_at = 0, False, None
-    # Python lets only its main thread handle signals.
-    handled = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, _on_signal) for number in handled}
+    before = {number: signal.signal(number, _on_signal) for number in handled()}
     try:
         yield
     finally:

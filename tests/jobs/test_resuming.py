@@ -212,7 +212,7 @@ def test_a_stored_run_of_format_1_opens_and_resumes():
     assert evaluate("run", ["split=val"]).metrics["val/loss"] == pytest.approx(
         summary("run")["best"]["value"], rel=1e-4
     )
-    run = resume()
+    run = resume("trainer.max_time=null")
     assert run.metrics["test/loss"] == pytest.approx(expected["test/loss"], rel=1e-3)
     assert [line["step"] for line in run.history] == expected["steps"]
 

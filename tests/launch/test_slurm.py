@@ -14,6 +14,7 @@ import pytest
 from scripts import local_slurm
 from tests import ROOT
 from tests.helpers import TINY, assert_same_run, checkpoint, read_notes, summary, wait_for
+from tests.project.test_docs import commands, needs_slurm
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 
@@ -166,6 +167,16 @@ def test_two_jobs_share_a_node_and_each_takes_sbatchs_flags():
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "tasks"),
+    [("", 16), ("-N1 --gres=gpu:3 -c 8", 3), ("--gpus-per-node=0 --ntasks-per-node=3", 6)],
+)
+def test_the_script_starts_a_task_for_each_gpu(flags, tasks):
+    Path("src/train.py").write_text("print('a task')")
+    assert ended(sbatch(*flags.split(), "slurm/multinode.sh"))["JobState"] == "COMPLETED", logs()
+    assert logs().count("a task") == tasks
+
+
 def submit(start, *words):
     done = start(
         sys.executable,
@@ -233,3 +244,15 @@ def test_a_sweep_is_one_array_whose_tasks_requeue_on_their_own(start, inject, un
     assert_same_run("sweep/seed-0", unbroken(1))
     with Path("sweep/summary.csv").open() as file:
         assert [row["status"] for row in csv.DictReader(file)] == ["finished"] * 2
+
+
+def test_the_readmes_cluster_commands_work():
+    for words in filter(needs_slurm, commands(ROOT / "README.md")):
+        small = ["debug=fast", "trainer.device=cpu", "trainer.gpus=1"]
+        if words[0] == "sbatch":
+            script = next(place for place, word in enumerate(words) if word.endswith(".sh"))
+            job = sbatch(*words[1:script], "--gpus-per-node=1", *words[script:], *small)
+        else:
+            job = re.search(r"job (\d+)", ask(sys.executable, *words[1:], *small))[1]
+        assert ended(job)["JobState"] == "COMPLETED", logs()
+    assert {summary(folder)["world_size"] for folder in Path("runs").iterdir()} == {2}

@@ -19,6 +19,7 @@ def last_steps(run):
     ("number", "target"),
     [
         (signal.SIGTERM, "launcher"),
+        (signal.SIGHUP, "launcher"),
         (signal.SIGUSR1, "group"),
         (signal.SIGUSR1, "rank"),
         (signal.SIGTERM, "everyone"),

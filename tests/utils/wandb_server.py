@@ -49,6 +49,8 @@ class Server(http.server.ThreadingHTTPServer):
                 "artifactSequence": {"latestArtifact": None},
             }
             return {"createArtifact": {"artifact": artifact}}
+        if "query ArtifactType" in query:
+            return {"project": None}
         if "createRunFiles" in query:
             files = [
                 {"name": name, "uploadUrl": f"{self.url}/upload/{name}"}

@@ -50,6 +50,13 @@ def _show(text: str, stream: Any, colour: str) -> None:
             log.write(f"{text}\n")
 
 
+def flush_streams() -> None:
+    """For a task's own prints, before an exit that skips Python's tidying up."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
 def number(value: float | None) -> str:
     if value is None:
         return "nan"

@@ -24,6 +24,9 @@ class Output:
 
     def close(self, summary: Mapping[str, Any]) -> None: ...
 
+    def discard(self) -> None:
+        """Called instead of `close`, after a failure."""
+
 
 class Logger:
     """Writes to `own` outputs and to a tracker, whose failure must never end a run."""
@@ -61,8 +64,9 @@ class Logger:
                 with activity.slow("logging"):
                     call(self._tracker)
             except Exception as error:
-                self._tracker = None
+                failed, self._tracker = self._tracker, None
                 _give_up(error)
+                failed.discard()
 
 
 def _give_up(error: Exception) -> None:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -53,7 +54,9 @@ class Terminal(Output):
         self.recent.append((time.monotonic(), step))
         if self.bar is not None:
             status = self._status(step)
-            self.bar.update(self.bar.task_ids[0], completed=step, description=status, refresh=True)
+            self.bar.update(self.bar.task_ids[0], completed=step, description=status)
+            with suppress(OSError):  # the terminal may have been closed
+                self.bar.refresh()
 
     def _status(self, step: int) -> str:
         then, step_then = self.recent[0]
@@ -64,7 +67,8 @@ class Terminal(Output):
     def close(self, summary: Mapping[str, Any]) -> None:
         if self.bar is not None:
             console.bar = None
-            self.bar.stop()
+            with suppress(OSError):
+                self.bar.stop()
 
 
 def _listed(values: Numbers) -> str:

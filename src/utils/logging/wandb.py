@@ -4,6 +4,7 @@ import html
 import os
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ class Wandb(Output):
         import wandb
 
         self.folder, self.options = folder, config["logger"]
+        self.waiting: list[dict[str, Any]] = []
         mode = self.options["mode"] or os.environ.get("WANDB_MODE") or "online"
         why = "W&B is offline"
         wandb.setup(wandb.Settings(silent=True))
@@ -72,7 +74,15 @@ class Wandb(Output):
         return run
 
     def numbers(self, step: int, values: Numbers) -> None:
-        self.run.log({"step": step, **values})
+        self.waiting.append({"step": step, **values})
+
+    def progress(self, step: int) -> None:
+        # `numbers` comes when the GPU stands idle, and this while it is busy.
+        self.flush()
+
+    def flush(self) -> None:
+        while self.waiting:
+            self.run.log(self.waiting.pop(0))
 
     def media(self, step: int, name: str, item: Media) -> None:
         import wandb
@@ -84,12 +94,21 @@ class Wandb(Output):
             value = wandb.Html(f"<pre>{html.escape(item.text)}</pre>", data_is_not_path=True)
         else:
             value = wandb.Table(list(item.columns), [list(row) for row in item.rows])
-        self.run.log({"step": step, name: value})
+        self.waiting.append({"step": step, name: value})
 
     def close(self, summary: Mapping[str, Any]) -> None:
+        self.flush()
         best = summary.get("best")
         self.run.summary.update({"status": summary["status"], "best": best})
         self.run.summary.update(summary.get("metrics", {}))
-        if best and self.options["upload_best"] and summary["status"] in DONE:
-            self.run.log_artifact(self.folder / best["path"], f"best-{self.run.id}", "model")
-        self.run.finish(exit_code=int(summary["status"] == "failed"))
+        try:
+            if best and self.options["upload_best"] and summary["status"] in DONE:
+                self.run.log_artifact(self.folder / best["path"], f"best-{self.run.id}", "model")
+        finally:
+            self.run.finish(exit_code=int(summary["status"] == "failed"))
+
+    def discard(self) -> None:
+        import wandb
+
+        with suppress(Exception, SystemExit):
+            wandb.teardown()  # or it tries again when Python exits, and prints a traceback

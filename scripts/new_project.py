@@ -1,0 +1,147 @@
+"""Makes a renamed copy of this template, with a git repository and a README of its own."""
+
+import argparse
+import keyword
+import re
+import shutil
+import subprocess
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+OLD = "instep"
+PARTS = (
+    *("src", "conf", "slurm", "scripts", "tests", "docs", "notebooks", ".ci", ".github"),
+    *(
+        ".gitignore",
+        ".pre-commit-config.yaml",
+        "environment.yml",
+        "pyproject.toml",
+        "Makefile",
+        "LICENSE",
+    ),
+)
+LEFT_OUT = (
+    *("*__pycache__*", "*.ipynb_checkpoints*", "*.egg-info*", "*/runs/*", "conf/local/*.yaml"),
+    *("scripts/new_project.py", "tests/scripts/test_new_project.py", "docs/forking.md"),
+)
+EXAMPLES = {
+    "retrieval": ("*/retrieval.*", "*/embedding_scores.py", "*/test_retrieval.py"),
+    "gan": ("*/gan.*", "*/test_gan.py"),
+    "shakespeare": ("*/shakespeare*.yaml", "*language_model.*", "*/gpt.*", "*/data/text.*"),
+}
+# A package of one of these names would hide something that the project imports.
+TAKEN = {
+    *(OLD, "src", "conf", "tests", "scripts", "slurm", "benchmarks", "bootstrap", "data", "runs"),
+    *("torch", "torchvision", "hydra", "omegaconf", "wandb", "rich", "matplotlib", "numpy", "yaml"),
+    *("pytest", "hypothesis", "psutil", "sklearn", "scipy", "optuna", "tensorboard", "lightning"),
+    *("accelerate", "triton", "sympy", "requests", "click", "packaging", "setuptools", "pip"),
+}
+README = """\
+# {name}
+
+A PyTorch research project, made from the {old} template.
+
+```bash
+make train
+python src/train.py trainer.gpus=2 +early_stop=loss
+make test
+```
+
+`make` sets up `.venv`; activate it for the `python` commands. On a cluster:
+
+```bash
+sbatch slurm/multinode.sh
+```
+
+Your work goes in `conf/`, `src/models/`, `src/data/` and `src/tasks/`. Start with
+[docs/extending.md](docs/extending.md); [docs/config.md](docs/config.md) lists every key.
+
+## Taking fixes from the template
+
+The branch `template` holds the files as they were made. From a newer {old}, run
+`python scripts/new_project.py {arguments}`, and then, here:
+
+```console
+$ git fetch NEW_FOLDER template
+$ git diff --binary template FETCH_HEAD | git apply --3way
+$ git branch --force template FETCH_HEAD
+```
+"""
+
+
+def check(name: str, folder: Path) -> str | None:
+    if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name):
+        better = (
+            "_".join(re.findall(r"[a-z0-9]+", name.lower())).lstrip("0123456789_") or "my_project"
+        )
+        return f"{name!r} cannot name a Python package. Use lower case and underscores: {better}"
+    if keyword.iskeyword(name) or name in sys.stdlib_module_names or name in TAKEN:
+        return f"{name!r} is taken by Python or a package that the project needs. Choose another."
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        return f"{folder} is not an empty folder. Choose a new one."
+    if shutil.which("git") is None:
+        return "git is not installed."
+    return None
+
+
+def files(without: list[str]) -> list[Path]:
+    patterns = [*LEFT_OUT, *(pattern for example in without for pattern in EXAMPLES[example])]
+    found = (path for part in PARTS for path in (ROOT / part, *(ROOT / part).rglob("*")))
+    names = (path.relative_to(ROOT) for path in found if path.is_file())
+    return [name for name in names if not any(fnmatch(name.as_posix(), p) for p in patterns)]
+
+
+def copy(file: Path, folder: Path, name: str, without: list[str]) -> None:
+    target = folder / file
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(ROOT / file, target)
+    if file.suffix in (".gz", ".png", ".pt") or file.name == "LICENSE":
+        return
+    text = target.read_text("utf-8")
+    if file.suffix == ".md":  # an example has a section of its own, and rows in tables
+        for example in without:
+            text = re.sub(rf"(?ms)^## `experiment={example}.*?(?=^## |\Z)", "", text)
+            text = re.sub(rf"(?m)^\|.*experiment={example}.*\n", "", text)
+    renamed = re.sub(
+        OLD, lambda found: name if found[0].islower() else name.upper(), text, flags=re.I
+    )
+    target.write_text(renamed, "utf-8")
+
+
+def commit(folder: Path) -> None:
+    def git(*words: str, check: bool = True) -> str:
+        return subprocess.run(
+            ["git", *words], cwd=folder, check=check, capture_output=True, text=True
+        ).stdout
+
+    git("init", "--initial-branch=main")
+    git("add", "--all")
+    known = all(git("config", key, check=False) for key in ("user.name", "user.email"))
+    author = [] if known else ["-c", "user.name=new_project.py", "-c", "user.email="]
+    git(*author, "commit", "--message", f"Start from the {OLD} template")
+    git("branch", "template")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", help="of the package and its commands, such as my_project")
+    parser.add_argument("folder", type=Path, help="a new or empty folder")
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=EXAMPLES, help="examples to leave out"
+    )
+    arguments = parser.parse_args()
+    name, folder, without = arguments.name, arguments.folder, arguments.without
+    if problem := check(name, folder):
+        parser.exit(2, f"Error: {problem}\n")
+    for file in files(without):
+        copy(file, folder, name, without)
+    again = " ".join([name, "NEW_FOLDER", *["--without"] * bool(without), *without])
+    (folder / "README.md").write_text(README.format(name=name, old=OLD, arguments=again), "utf-8")
+    commit(folder)
+    print(f"{name} is ready in {folder}. Go there and run: make train")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import ROOT
+from tests.helpers import summary
+
+SCRIPT = "scripts/new_project.py"
+BARE = ("--without", "gan", "retrieval", "shakespeare")
+
+
+def run(*words, cwd=".", status=0):
+    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [
+        ("My-Lab", "my_lab"),
+        ("json", "taken"),
+        ("torch", "taken"),
+        ("class", "taken"),
+        ("../x", "cannot name"),
+    ],
+)
+def test_a_bad_name_is_refused(name, named):
+    assert named in run(sys.executable, ROOT / SCRIPT, name, "new", status=2)
+    assert not Path("new").exists()
+
+
+def test_a_folder_that_is_not_empty_is_refused():
+    Path("mine.txt").touch()
+    assert "not an empty folder" in run(sys.executable, ROOT / SCRIPT, "lab", ".", status=2)
+    assert list(Path().iterdir()) == [Path("mine.txt")]
+
+
+def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, tmp_path):
+    run(sys.executable, ROOT / SCRIPT, "my_lab", "fork", *BARE)
+    assert run("git", "status", "--short", cwd="fork") == ""
+    assert run("git", "grep", "-Iil", "instep", cwd="fork").split() == ["LICENSE", "README.md"]
+    assert not re.search("gan|gpt|retrieval|shakespeare", run("git", "ls-files", cwd="fork"))
+
+    pip = (
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+    )
+    run(*pip, "--target", "site", f"git+file://{tmp_path}/fork")
+    assert sorted(path.name for path in Path("site").glob("*/")) == [
+        "bin",
+        "my_lab",
+        "my_lab-1.0.0.dist-info",
+    ]
+    Path("empty/mine/model").mkdir(parents=True)
+    Path("empty/mine/model/own.yaml").write_text("_target_: own_model.Own\n")
+    Path("empty/own_model.py").write_text(
+        "from my_lab.models.mlp import MLP\nclass Own(MLP): ...\n"
+    )
+    where = {
+        "cwd": tmp_path / "empty",
+        "env": {"PYTHONPATH": str(tmp_path / "site"), "CUDA_VISIBLE_DEVICES": ""},
+    }
+    settings = ["--config-dir", "mine", "model=own", "trainer.gpus=2", "debug=fast", "run_dir=run"]
+    assert "Own with" in start(tmp_path / "site/bin/my_lab-train", *settings, **where).ends().output
+    start(tmp_path / "site/bin/my_lab-eval", "ckpt=run", "run_dir=out", **where).ends()
+    assert summary("empty/out")["metrics"].items() <= summary("empty/run")["metrics"].items()
+
+    chosen = "format_1 or test_docs and not slow or public_name"
+    tests = start(
+        sys.executable, "-m", "pytest", "-k", chosen, cwd=tmp_path / "fork", env={"PYTHONPATH": ""}
+    )
+    assert " passed" in tests.ends().output
+
+
+def test_a_fork_takes_later_fixes_the_way_its_readme_says():
+    run(sys.executable, ROOT / SCRIPT, "lab", "fork")
+    loop = Path("fork/src/engine/loop.py")
+    loop.write_text("# My own line.\n" + loop.read_text())
+    run("git", "add", ".", cwd="fork")
+
+    for name in ("src", "conf", "scripts"):
+        shutil.copytree(ROOT / name, f"newer/{name}")
+    with Path("newer/src/engine/loop.py").open("a") as file:
+        file.write("# A later fix to instep.\n")
+    run(sys.executable, f"newer/{SCRIPT}", "lab", "fork/NEW_FOLDER")
+    for line in re.findall(r"(?m)^\$ (.*)", Path("fork/README.md").read_text()):
+        run("sh", "-c", line, cwd="fork")
+    assert loop.read_text().startswith("# My own line.") and loop.read_text().endswith(
+        "fix to lab.\n"
+    )
