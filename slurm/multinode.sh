@@ -38,12 +38,17 @@ export MASTER_ADDR MASTER_PORT
 # One task for each GPU; in a job with no GPUs, --ntasks-per-node.
 ranks=${SLURM_GPUS_ON_NODE:-0}
 ((ranks > 0)) || ranks=${SLURM_NTASKS_PER_NODE:-1}
-# The tasks share all of the job's GPUs and CPUs, however those were asked for.
-unset SLURM_GPUS_PER_NODE SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+# The tasks get all of the job's GPUs and CPUs, however those were asked for.
+unset SLURM_GPUS_PER_NODE SLURM_CPUS_PER_GPU SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+cpus=$(grep -oE '(^|,)[0-9]+' <<<"$SLURM_JOB_CPUS_PER_NODE" | tr -d , | sort -n | head -1)
+if ((cpus < ranks)); then
+    echo "This job has $cpus CPUs for $ranks ranks on a node. Raise --cpus-per-task." >&2
+    exit 2
+fi
 
 # Bash runs a trap only between commands, hence `&` and `wait`.
 srun --ntasks=$((SLURM_JOB_NUM_NODES * ranks)) --ntasks-per-node="$ranks" --kill-on-bad-exit \
-    "$python" "$project/src/train.py" "$@" &
+    --cpus-per-task=$((cpus / ranks)) "$python" "$project/src/train.py" "$@" &
 step=$!
 trap 'requeue=true; kill -USR1 $step' USR1 # the time limit is near: save, then come back
 trap : TERM                                # the ranks get it too; stay until they have saved

@@ -83,6 +83,7 @@ def _options(config: Config) -> list[str]:
         else f"{launcher['gpu_type']}:{ranks}"
         if launcher["gpu_type"]
         else ranks,
+        "cpus-per-task": launcher["cpus_per_gpu"],
         "mincpus": ranks * launcher["cpus_per_gpu"],
         "time": math.ceil(limit / 60),
         "signal": f"B:USR1@{int(min(WARNING_SECONDS, limit / 4))}",

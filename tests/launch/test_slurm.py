@@ -169,7 +169,12 @@ def test_two_jobs_share_a_node_and_each_takes_sbatchs_flags():
 
 @pytest.mark.parametrize(
     ("flags", "tasks"),
-    [("", 16), ("-N1 --gres=gpu:3 -c 8", 3), ("--gpus-per-node=0 --ntasks-per-node=3", 6)],
+    [
+        ("", 16),
+        ("-N1 --ntasks-per-node=1 -c 32", 8),
+        ("-N1 --gres=gpu:3 -c 8", 3),
+        ("--gpus-per-node=0 --ntasks-per-node=3", 6),
+    ],
 )
 def test_the_script_starts_a_task_for_each_gpu(flags, tasks):
     Path("src/train.py").write_text("print('a task')")
