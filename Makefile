@@ -10,7 +10,7 @@ test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup $(value ARGS)
 
 quick: .venv/.dev
-	$(BIN)/python -m pytest -m "not slow" $(value ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 -m "not slow" $(value ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

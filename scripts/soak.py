@@ -69,7 +69,7 @@ class Launch:
 
 
 def strike(launch: Launch, dice: random.Random) -> str | None:
-    """Signals the launch, mostly while it trains. Returns what it did, or None if it was too late."""
+    """Signals the launch, mostly while it trains. Returns what it did, unless it was too late."""
     early = dice.random() < 0.15
 
     def training() -> bool:
@@ -132,7 +132,8 @@ def main() -> None:
                 sys.exit(f"Run {number} differs from the unbroken one in: {', '.join(different)}")
     print("".join(f"\n{count:4}  {blow}" for blow, count in sorted(strikes.items())))
     print(
-        f"{strikes.total()} kills in {number} runs of {steps} steps: no hang, no process left, the same bits."
+        f"{strikes.total()} kills in {number} runs of {steps} steps: "
+        "no hang, no process left, the same bits."
     )
     print(f"The slowest launch was gone {slowest:.1f} s after its signal.")
 

@@ -1,6 +1,5 @@
 """The commands, from Python. They can be called any number of times, in any order."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,13 +8,12 @@ from omegaconf import DictConfig, OmegaConf
 from .cli import checks, requests
 from .cli.composing import Composer, parse
 from .config import quoted
-from .launch.placement import find_seat
+from .launch.placement import exit_with_torchrun
 from .report.run import Run
 from .utils import signals
 from .utils.errors import Refused
 
-if find_seat() is not None and "TORCHELASTIC_RUN_ID" in os.environ:
-    signals.exit_with_parent(os.getppid())  # torchrun's ranks would outlive it
+exit_with_torchrun()
 
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:

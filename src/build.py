@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 from torch import nn
 from torch.utils.data import Dataset
 
-from .config import Config, as_node
+from .config import PLAN_KEYS, Config, as_node
 from .data.datasets import from_datasets
 from .engine.data import Data, Plan
 from .engine.learner import Learner
@@ -24,7 +24,6 @@ from .utils import distributed, seeding
 from .utils.errors import Refused
 from .utils.logging.console import say
 
-PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers")  # of `data`; not for its target
 EVAL_BATCH_LIMIT = 128  # by default; a global batch may not fit on one GPU
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -11,6 +11,7 @@ from .utils import files
 from .utils.project import PACKAGE
 
 Config = dict[str, Any]
+PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers")  # in `data`, but not for its target
 
 OmegaConf.register_new_resolver("pkg", lambda path: f"{PACKAGE}.{path}", replace=True)
 

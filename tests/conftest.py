@@ -136,7 +136,7 @@ def unbroken(once):
 
 @pytest.fixture(scope="session")
 def on_ranks(once):
-    """Makes several calls of `fit` or `evaluate` under one torchrun. Each gets a folder of its name."""
+    """Makes several calls of `fit` under one torchrun. Each gets a folder of its name."""
 
     def on_ranks(name, ranks, calls):
         def fill(folder):

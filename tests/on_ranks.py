@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from instep import Refused, RunFailed, evaluate, fit, load_config
+from instep import Refused, RunFailed, fit, load_config
 from tests import ROOT, kit
 
 if __name__ == "__main__":
@@ -15,10 +15,7 @@ if __name__ == "__main__":
         os.environ |= {"NOTES": str(notes), "FAULT": json.dumps(call.get("fault", {}))}
         overrides = [f"run_dir={name}", *call["overrides"]]
         try:
-            if "ckpt" in call:
-                run = evaluate(call["ckpt"], overrides)
-            else:
-                run = fit(load_config(overrides, ROOT / "tests" / "conf"))
+            run = fit(load_config(overrides, ROOT / "tests" / "conf"))
             kit.note("result", metrics=run.metrics)
         except (Refused, RunFailed, KeyboardInterrupt) as error:
             kit.note("result", error=str(error))

@@ -9,6 +9,7 @@ import torch
 
 import instep
 from instep import Refused, RunFailed, evaluate, fit, load_config, load_run
+from instep.utils import seeding
 from tests import kit
 from tests.helpers import CONF, LOCAL, TORCHRUN, fit_tiny, summary
 
@@ -27,7 +28,8 @@ config.seed = 1
 second = fit(config)
 runs = (before, first, again, second)
 with open(f"result-{{os.environ.get('RANK', 0)}}.json", "w") as file:
-    json.dump([[str(run.folder), run.summary["world_size"], run.metrics["test/loss"]] for run in runs], file)
+    facts = [[str(r.folder), r.summary["world_size"], r.metrics["test/loss"]] for r in runs]
+    json.dump(facts, file)
 """
 
 
@@ -49,6 +51,7 @@ def test_test_fit_test_fit_in_a_script_with_no_main_guard(start, unbroken, launc
     assert first == again == summary(unbroken(2))["metrics"]["test/loss"] != second
 
 
+@pytest.mark.slow
 def test_five_folds_are_five_trainings():
     settings = ["data.val=null", "data.folds=5", "trainer.max_steps=3"]
     runs = [
@@ -102,12 +105,25 @@ def test_fit_works_outside_the_main_thread():
 
 
 def test_load_run_gives_the_config_the_history_and_the_best_model():
-    assert fit_tiny("run") == (run := load_run("run"))
+    run = fit_tiny("run")
+    assert run == load_run("run")
     points = kit.Points(53, seed=2)
     loss = torch.nn.functional.cross_entropy(run.model(points.points), points.targets)
     assert loss.item() == pytest.approx(run.metrics["test/loss"])
     assert run.config.data.batch_size == 16 and run.history[-1]["step"] == 60
     assert torch.equal(torch.cat([batch[0] for batch in run.batches()]), points.points)
+
+
+def test_a_call_leaves_the_callers_random_generators_as_they_were():
+    before = seeding.host_state()
+    run = fit_tiny("run", "trainer.max_steps=2")
+    assert run.model and list(run.batches()) and evaluate(run)
+    assert seeding.host_state() == before
+
+
+def test_a_mean_refuses_a_total_that_is_not_summed():
+    with pytest.raises(ValueError, match="single numbers"):
+        instep.Mean(torch.ones(4), 4)
 
 
 def test_calls_on_nothing_are_refused():

@@ -51,9 +51,10 @@ class Measured:
         lines.append("")
         for target in self.case.targets:
             ratio = self.median(target.peer) / self.median(target.ours)
-            verdict = "met" if ratio >= target.speedup else "MISSED"
+            goal = target.speedup
+            verdict = "met" if ratio >= goal else "MISSED"
             lines.append(
-                f"- {target.peer} / {target.ours}: {ratio:.2f}, target {target.speedup:.2f}: {verdict}"
+                f"- {target.peer} / {target.ours}: {ratio:.2f}, target {goal:.2f}: {verdict}"
             )
         lines += [f"- {name} did not reach a like loss." for name in self.unlike_losses()]
         return "\n".join(lines) + "\n"

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from .. import config as configs
 from ..config import Config, flatten, shown
 from ..utils.errors import Refused, did_you_mean
-from ..utils.rules import Rule
+from ..utils.rules import Rule, usual_mode
 from ..utils.run_folder import RunFolder, find_checkpoint
 from ..utils.secrets import redact
 from . import schema
-
-HIGHER_IS_BETTER = re.compile(r"accuracy|recall|precision|f1|nmi|auc|auroc")
 
 
 def checked(node: DictConfig) -> Config:
@@ -30,8 +27,8 @@ def checked(node: DictConfig) -> Config:
     except OmegaConfBaseException as error:
         raise Refused(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     check_keys(config)
-    _absolute_paths(config)
     _check_values(config)
+    _absolute_paths(config)
     _check_paths(config)
     _settle_monitors(config)
     return config
@@ -44,8 +41,8 @@ def check_keys(config: Config) -> None:
         free = section == schema.FREE_SECTION or (section in schema.TARGET_SECTIONS and "." in key)
         if free or key in rules or (key == "early_stop" and not value):
             continue
-        if section in ("experiment", "debug", "local", "sweep") and "." in key:
-            raise Refused(f"Unknown key {key}. Make `# @package _global_` its file's first line.")
+        if section in schema.OVERLAYS:
+            raise missing_header(section)
         if any(known.startswith(f"{key}.") for known in rules) or key in schema.TARGET_SECTIONS:
             raise Refused(f"{key} must be a section with keys of its own, not {shown(value)}.")
         raise unknown_key(key, [*rules, *(k for k in flatten(config) if _is_target_key(k))])
@@ -53,6 +50,10 @@ def check_keys(config: Config) -> None:
 
 def _is_target_key(key: str) -> bool:
     return key.partition(".")[0] in schema.TARGET_SECTIONS
+
+
+def missing_header(group: str) -> Refused:
+    return Refused(f"A file in {group}/ must have `# @package _global_` as its very first line.")
 
 
 def unknown_key(key: str, known: Iterable[str]) -> Refused:
@@ -80,6 +81,8 @@ def _check_values(config: Config) -> None:
     for key, rule in (schema.COMMON | schema.EVAL_ONLY).items():
         if key in flat:
             check_value(key, flat[key], rule)
+        elif key in schema.REQUIRED:
+            raise Refused(f"The config has no {key}. Set it: +{key}=...")
     for key, value in flat.items():
         if redact(json.dumps(value, default=str)) != json.dumps(value, default=str):
             raise Refused(f"{key} holds the W&B API key, and the config is stored. Take it out.")
@@ -128,7 +131,7 @@ def _settle_monitors(config: Config) -> None:
 
 
 def _default_mode(section: str, monitor: str) -> str:
-    if HIGHER_IS_BETTER.search(str(monitor)):
+    if usual_mode(str(monitor)) == "max":
         raise Refused(
             f"{section}.monitor is {monitor}, and by default the lowest value would win. "
             f"Set {section}.mode=max."

@@ -28,7 +28,7 @@ from ..config import Config, flatten
 from ..utils.errors import Refused, did_you_mean
 from ..utils.project import ROOT
 from . import schema
-from .checks import unknown_key
+from .checks import missing_header, unknown_key
 
 
 def parse(overrides: Sequence[str]) -> list[Override]:
@@ -93,6 +93,12 @@ class Composer:
         with self._in_plain_words(overrides):
             return self.loader.load_configuration(self.config_name, lines(overrides), mode)
 
+    def swept_in_files(self, settings: DictConfig, overrides: Sequence[Override]) -> list[Override]:
+        """What `hydra.sweeper.params` sweeps, unless the command line has a say."""
+        own = {each.key_or_group for each in overrides}
+        params = settings.hydra.sweeper.get("params") or {}
+        return parse([f"{key}={value}" for key, value in params.items() if key not in own])
+
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         node = self.with_hydra(overrides)
         HydraConfig.instance().set_config(node)  # for ${hydra:...}
@@ -102,6 +108,9 @@ class Composer:
 
     def on_top_of(self, stored: Config, overrides: Sequence[Override]) -> DictConfig:
         """A stored config with overrides. A group's option replaces its whole section."""
+        for each in overrides:
+            if each.is_sweep_override():
+                raise Refused(f"{each.input_line} names several values. Give one.")
         groups = [each for each in overrides if self.is_group(each)]
         plain: Any = OmegaConf.to_container(self.compose([]))
         chosen: Any = OmegaConf.to_container(self.compose(groups))
@@ -109,6 +118,9 @@ class Composer:
         defaults = {
             k: v for k, v in plain.items() if k not in (*schema.TARGET_SECTIONS, "early_stop")
         }
+        for name in ("logger", "launcher"):
+            if stored[name]["kind"] != plain[name]["kind"]:
+                del defaults[name]
         node = OmegaConf.create(defaults)
         node.merge_with(OmegaConf.to_container(configs.as_node(stored)))
         for each in groups:
@@ -146,6 +158,9 @@ class Composer:
     def _explain(
         self, error: Exception, overrides: Sequence[Override], keys: Sequence[str]
     ) -> Refused:
+        for group in schema.OVERLAYS:
+            if f"@{group}." in str(error):
+                return missing_header(group)
         found = re.match(r"Could not override '([^']+)'.\nTo append to your config use", str(error))
         if found is None:
             cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""

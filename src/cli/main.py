@@ -7,13 +7,16 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from ..launch.placement import find_seat
+from ..launch.placement import exit_with_torchrun, find_seat
 from ..utils import signals
 from ..utils.errors import Ending, Interrupted, as_ending, exit_status
 from ..utils.logging.console import complain, flush_streams
 from ..utils.project import ROOT
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 HYDRA_FLAGS = (
     "--help",
@@ -42,8 +45,7 @@ def _main(name: str, command: Callable[[argparse.Namespace], None]) -> NoReturn:
     seat = find_seat()
     if seat is not None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-        if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks would outlive it
-            signals.exit_with_parent(os.getppid())
+    exit_with_torchrun()
     status = 0
     with signals.listening():
         try:
@@ -99,12 +101,12 @@ def _train(arguments: argparse.Namespace) -> None:
         parse(arguments.overrides),
     )
     command = shlex.join([*_program(), *sys.argv[1:]])
-    if sweep.is_wanted(composer, overrides, arguments.multirun):
+    if not arguments.check and sweep.is_wanted(composer, overrides, arguments.multirun):
         sweep.run(composer, overrides, command)
         return
     node = requests.training_config(composer, overrides)
     kind = "check" if arguments.check else "train"
-    request = requests.make(kind, node, command, _resume_command(arguments.config_dir))
+    request = requests.make(kind, node, command, _resume_command(arguments.config_dir, node))
     from ..launch.start import start
 
     start(request)
@@ -125,7 +127,7 @@ def _program() -> list[str]:
     return ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
 
 
-def _resume_command(config_dir: str | None) -> str:
+def _resume_command(config_dir: str | None, config: "DictConfig") -> str:
     program, seat = _program(), find_seat()
     if seat is not None and seat.by_srun:
         shape = [f"--gpus-per-node={seat.local_size}"]
@@ -135,4 +137,6 @@ def _resume_command(config_dir: str | None) -> str:
     own = ["--config-dir", config_dir] if config_dir else []
     spread = seat is not None and seat.nodes > 1 and not seat.by_srun
     note = "  # on every node, under torchrun as before" * spread
+    if config.launcher.get("node_rank") is not None:
+        note = " launcher.node_rank=N  # on every node, with its own N"
     return f"{shlex.join([*program, *own])} resume={{}}{note}"

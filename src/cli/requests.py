@@ -30,6 +30,7 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
     folder = RunFolder(Path(str(run)).expanduser().resolve())
     if not (folder.config.is_file() and folder.record.is_file()):
         raise Refused(f"resume={run} is not a run's folder. To start from weights, use init_from=.")
+    folder.check_format()
     elsewhere = given(overrides, "run_dir")
     if elsewhere is not None and Path(str(elsewhere)).resolve() != folder.path:
         raise Refused("A resumed run stays in its folder. Drop run_dir=, or resume a copy.")
@@ -40,6 +41,8 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
     stored: Config = configs.read(folder.config) | {"run_dir": str(folder.path)}
     if placement.find_seat() is not None:  # the job decides
         stored["trainer"] |= {"gpus": "auto", "nodes": "auto"}
+    if "node_rank" in stored["launcher"]:  # what is stored is node 0's
+        stored["launcher"]["node_rank"] = None
     others = [each for each in overrides if each.key_or_group != "resume"]
     node = composer.on_top_of(stored, others)
     node.resume = None

@@ -85,8 +85,17 @@ COMMON: dict[str, Rule] = {
         lambda v: isinstance(v, list) and len(v) > 1 and all(map(FRACTION.accepts, v)),
     ),
 }
+REQUIRED = [
+    *(
+        key
+        for key in COMMON
+        if "." not in key or key.startswith(("trainer.", "checkpoint.", "data."))
+    ),
+    *("logger.kind", "launcher.kind"),
+]
 EVAL_ONLY: dict[str, Rule] = {"ckpt": TEXT, "split": TEXT | NULL}
 
 TARGET_SECTIONS = ("data", "model", "task", "optimizer", "schedule")  # checked by their signatures
+OVERLAYS = ("experiment", "debug", "local", "sweep")  # groups that set keys of other sections
 FREE_SECTION = "vars"
 PATHS = ("run_dir", "resume", "init_from", "ckpt", "data.root", "data.labels")

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from ..config import quoted
 from ..utils.errors import Refused
-from .composing import lines, parse
+from .composing import lines
 
 if TYPE_CHECKING:
     from .sweep import Sweep
@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 def search(sweep: "Sweep", overrides: Sequence[Override], settings: DictConfig) -> None:
     """With a seeded sampler, the same command proposes the same trials, and so skips the done."""
     sweeper = settings.hydra.sweeper
-    own = {each.key_or_group for each in overrides}
-    params = (sweeper.get("params") or {}).items()
-    space = [*parse([f"{key}={value}" for key, value in params if key not in own]), *overrides]
+    space = [*sweep.composer.swept_in_files(settings, overrides), *overrides]
     swept = [each.get_key_element() for each in space if each.is_sweep_override()]
     if not swept:
         raise Refused("There is nothing to search. Add a range: 'optimizer.lr=interval(1e-4,1e-2)'")

@@ -58,10 +58,7 @@ def run(composer: Composer, overrides: Sequence[Override], command: str) -> None
     overrides = [each for each in overrides if each.key_or_group != "run_dir"]
     try:
         if "BasicSweeper" in settings.hydra.sweeper._target_:
-            own = {each.key_or_group for each in overrides}
-            params = (settings.hydra.sweeper.params or {}).items()
-            from_file = parse([f"{key}={value}" for key, value in params if key not in own])
-            sweep.grid([*from_file, *overrides])
+            sweep.grid([*composer.swept_in_files(settings, overrides), *overrides])
         else:
             from .search import search
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from hydra._internal.utils import _locate
 
+from .. import config as configs
 from ..config import Config, shown
 from ..utils.errors import Refused, did_you_mean
 from ..utils.project import PACKAGE
@@ -15,7 +16,7 @@ from . import schema
 from .checks import check_value, unknown_key
 
 HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
-PLAN_KEYS = ("data.batch_size", "data.eval_batch_size", "data.num_workers")
+PLAN_KEYS = [f"data.{key}" for key in configs.PLAN_KEYS]
 PLAIN = {
     bool: FLAG,
     type(None): NULL,

@@ -28,11 +28,12 @@ def from_datasets(
     fold: Index = 0,
     balanced: bool = False,
     sharded: bool | None = None,
+    trained_on: dict | None = None,
 ) -> Data:
     """Missing splits are cut from `train`: by class, if it has `targets` or `labels`."""
 
     def split(dataset: Any, indices: np.ndarray | None = None, training: bool = False) -> Split:
-        change = transform if training else eval_transform
+        change = transform if training and trained_on is None else eval_transform
         if isinstance(dataset, IterableDataset):
             if sharded is None:
                 raise Refused(

@@ -75,7 +75,7 @@ def _parts(
         return {"test": everything, "all": everything}
     where = np.array([entry.split or "train" for entry in entries])
     train, val, test = (everything[where == name] for name in ("train", "val", "test"))
-    if folds:
+    if folds or fold:
         train, val = np.sort(np.concatenate([train, val])), val[:0]
     # Cut in the order of the paths, so that sorting a table changes no split.
     train = np.array(sorted(train, key=lambda index: entries[index].path), dtype=int)

@@ -31,6 +31,8 @@ def from_table(root: Path, table: Path) -> list[Entry]:
     """The table's rows, in its order."""
     try:
         lines = table.read_text("utf-8-sig").splitlines(keepends=True)
+    except OSError as error:
+        raise Refused(f"data.labels {table} cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise Refused(f"{table} is not UTF-8 text. Save it as CSV UTF-8.") from None
     delimiter, first, columns = _find_header(table, lines)

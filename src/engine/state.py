@@ -1,7 +1,7 @@
 """How far a run has come. It is the same on every rank, and a checkpoint holds all of it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,11 +26,12 @@ class State:
         self.validations[self.step] = metrics
         self.owes_validation = False
         self._announce(metrics)
-        if math.isfinite(self.goal.cost(metrics)):
-            self.kept = sorted([*self.kept, self.step], key=self._rank)[: self.keep]
+        self.keep_best_of([*self.kept, self.step])
 
-    def _rank(self, step: int) -> tuple[float, int]:
-        return self.goal.cost(self.validations[step]), step  # of equals, the earlier wins
+    def keep_best_of(self, steps: Iterable[int]) -> None:
+        # Of equals, the earlier wins.
+        ranked = sorted((self.goal.cost(self.validations.get(step, {})), step) for step in steps)
+        self.kept = [step for cost, step in ranked if math.isfinite(cost)][: self.keep]
 
     def _announce(self, metrics: Mapping[str, float]) -> None:
         for listener in (*self.schedules, self.early_stop):

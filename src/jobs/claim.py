@@ -3,11 +3,10 @@
 import shutil
 import socket
 import uuid
-from contextlib import suppress
 from pathlib import Path
 
 from ..engine.checkpoints import ranks_without
-from ..utils import activity, distributed
+from ..utils import activity, distributed, files
 from ..utils.errors import Refused
 from ..utils.run_folder import RunFolder
 
@@ -19,9 +18,8 @@ class Claim:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, path = folder, folder.path
-        self.new_folders = [parent for parent in (path, *path.parents) if not parent.exists()]
         try:
-            path.mkdir(parents=True, exist_ok=True)
+            self.remove_folder = files.make_folder(path)
             self.found = set(path.iterdir())
             folder.lock()
         except OSError as error:
@@ -32,12 +30,11 @@ class Claim:
         self.folder.unlock()
 
     def undo(self) -> None:
-        """Removes what has appeared since the claim."""
-        for path in set(self.folder.path.iterdir()) - self.found:
+        """Removes the run's files that have appeared since the claim, and no one else's."""
+        own = {path for name in RunFolder.NAMES for path in self.folder.path.glob(name)}
+        for path in own - self.found:
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-        with suppress(OSError):
-            for folder in self.new_folders:
-                folder.rmdir()
+        self.remove_folder()
 
 
 def check_shared(folder: RunFolder, timeout: float) -> None:

@@ -44,6 +44,8 @@ class Evaluating(Job):
             name = _choose_split(config, saved, data)
             task = build.task(config, saved["data"]["info"], self.device, restoring=True)
             weights.restore(task, saved)
+        if len(set(distributed.from_all(saved["step"]))) > 1:
+            raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
         say(
             f"Evaluating step {saved['step']} of {narration.short(Path(config['ckpt']))} on {ranks}"
         )
@@ -94,10 +96,18 @@ def _check_classes(trained: Mapping[str, Any], given: Mapping[str, Any]) -> None
 
 
 def _choose_split(config: configs.Config, saved: Mapping[str, Any], data: Data) -> str:
-    elsewhere = any(
-        config["data"].get(k) != saved["config"]["data"].get(k) for k in ("root", "labels")
-    )
-    new = elsewhere and data.fingerprint != saved["data"]["fingerprint"]
+    then = saved["config"]["data"]
+    elsewhere = any(config["data"].get(key) != then.get(key) for key in ("root", "labels"))
+    other = data.fingerprint != saved["data"]["fingerprint"]
+    if other and not elsewhere and "all" in data.splits and config["split"] != "all":
+        raise Refused(
+            "The data has changed since training, so its splits would now be cut elsewhere, and "
+            "hold training samples. Restore it, or put the new samples in a data.root of their own."
+        )
+    sizes = {name: split.size for name, split in data.splits.items()}
+    if not elsewhere and (other or sizes != saved["data"]["sizes"]):
+        warn("This is not quite the data that the checkpoint was trained with.")
+    new = other and elsewhere
     wishes = [config["split"]] if config["split"] else [*["all"] * new, "test", "val"]
     for name in wishes:
         if name in data.splits and data.splits[name].size != 0:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ..config import Config
-from ..utils import distributed
+from ..utils import distributed, seeding
 from ..utils.errors import Ending
 
 
@@ -46,8 +46,9 @@ class Job:
 
 @contextmanager
 def torch_settings(device: torch.device, deterministic: bool) -> Iterator[None]:
-    """Sets torch up for a job, and leaves a notebook's own settings as they were."""
+    """Sets torch up, and leaves a notebook's own settings and generators as they were."""
     with ExitStack() as undo:
+        undo.enter_context(seeding.preserved(device))
         if deterministic and not torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)

@@ -21,6 +21,7 @@ from ..utils.logging.logger import Logger, Output
 from ..utils.logging.tensorboard import TensorBoard
 from ..utils.logging.terminal import Terminal
 from ..utils.logging.wandb import Wandb
+from ..utils.rules import usual_mode
 from ..utils.run_folder import RunFolder
 from .resuming import Changes, listed
 
@@ -39,6 +40,11 @@ def opening(
 ) -> None:
     if config["trainer"]["device"] == "auto" and device.type == "cpu":
         warn(f"NO GPU: CUDA is not available here, so this runs on {ranks}.")
+    for name in ("early_stop", "checkpoint", "schedule"):
+        monitor, mode = ((config.get(name) or {}).get(key, "") for key in ("monitor", "mode"))
+        if mode and usual_mode(monitor) not in (None, mode):
+            worst = "lowest" if mode == "min" else "highest"
+            warn(f"{name}.mode is {mode}, so the {worst} {monitor} counts as best. Is that meant?")
     parameters = sum(weight.numel() for weight in task.model.parameters())
     sizes = (
         f"{'a stream of' if split.size is None else format(split.size, ',')} {name}"

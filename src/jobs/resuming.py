@@ -11,10 +11,11 @@ from .. import config as configs
 from ..config import Config
 from ..engine.checkpoints import LAST, step_file
 from ..engine.data import Data
+from ..engine.state import State
 from ..utils import checkpoint_file, files
 from ..utils.errors import Refused
 from ..utils.logging.console import warn
-from ..utils.run_folder import DONE, RunFolder, check_format
+from ..utils.run_folder import DONE, RunFolder
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -47,8 +48,9 @@ def inspect(folder: RunFolder, config: Config) -> Earlier:
             if path.exists():
                 raise Refused(f"{path} belongs to no training run. Choose another run_dir.")
         return Earlier()
-    check_format(json.loads(folder.record.read_text("utf-8"))["format"], folder.path)
-    if not folder.saved():
+    folder.check_format()
+    summary = folder.read_summary()
+    if not folder.saved() and not summary.get("step"):
         return Earlier()
 
     changes = configs.differences(configs.read(folder.config), config)
@@ -56,8 +58,20 @@ def inspect(folder: RunFolder, config: Config) -> Earlier:
     fixed = {k: pair for k, pair in changes.items() if _matches(k, FIXED) and k not in FREE}
     if fixed:
         raise _another_experiment(folder, fixed)
+    steps = config["trainer"]["max_steps"]
+    if steps and "trainer.max_epochs" in changes and "trainer.max_steps" not in changes:
+        raise Refused(
+            f"This run has trainer.max_steps={steps}, which replaces trainer.max_epochs. "
+            "Change that instead, or add trainer.max_steps=null."
+        )
     longer = any(_matches(key, LENGTHENING) for key in changes)
-    return Earlier(True, folder.read_summary().get("status") in DONE and not longer, changes)
+    done = summary.get("status") in DONE and not longer
+    if not (done or folder.saved()):
+        raise Refused(
+            f"The run in {folder.path} reached step {summary['step']}, but its checkpoints are "
+            "gone. Choose another run_dir, or delete that one."
+        )
+    return Earlier(True, done, changes)
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:
@@ -121,15 +135,18 @@ def survey(folder: RunFolder) -> Survey:
     return Survey(whole, [path for path in steps if path not in whole])
 
 
-def repair(folder: RunFolder, found: Survey, kept: list[int]) -> list[int]:
-    """Sets damaged files aside and restores missing names. Returns the kept steps that exist."""
+def repair(folder: RunFolder, found: Survey, state: State) -> None:
+    """Sets damaged files aside, and gives the best and the newest of the rest their names."""
     for path in found.damaged:
         aside = path.replace(path.with_name(f"{path.name}.damaged"))
         warn(f"{path} is damaged: cut short or altered. It was set aside as {aside.name}.")
     by_step = {step: path for path, step in found.steps.items()}
-    kept = [step for step in kept if step in by_step]
-    names = {step_file(step): by_step[step] for step in kept} | {LAST: found.newest}
+    if state.kept and state.kept[0] not in by_step:
+        warn(
+            f"The best checkpoint so far, of step {state.kept[0]}, is gone. A worse may follow it."
+        )
+    state.keep_best_of(by_step)
+    names = {step_file(step): by_step[step] for step in state.kept} | {LAST: found.newest}
     for name, source in names.items():
         if source is not None and not (folder.checkpoints / name).exists():
             files.link(source, folder.checkpoints / name)
-    return kept

@@ -16,8 +16,9 @@ from ..engine.stopping import News, Poll
 from ..report import curves, sweep_table
 from ..utils import activity, checkpoint_file, distributed, provenance, signals
 from ..utils.errors import Ending, Interrupted, Refused
-from ..utils.logging.console import console
+from ..utils.logging.console import console, warn
 from ..utils.logging.logger import Logger
+from ..utils.project import restarts
 from ..utils.rules import seconds
 from ..utils.run_folder import DONE, RunFolder
 from . import narration, preparation, resuming
@@ -58,6 +59,8 @@ class Training(Job):
             self.claim = Claim(folder)
             if not earlier.resumable:
                 self._begin(folder, 0)
+                if restarts():
+                    warn("This job was restarted, but finds no checkpoint: it starts at step 0.")
         return str(folder.path), earlier
 
     def _begin(self, folder: RunFolder, step: int) -> None:
@@ -99,7 +102,7 @@ class Training(Job):
         def take_over() -> list[int]:
             state = self.state
             self._begin(folder, state.step - state.owes_validation)
-            state.kept = resuming.repair(folder, found, state.kept)
+            resuming.repair(folder, found, state)
             self.checkpoints.tidy(state)
             narration.resuming(state, self.timetable.total, found.newest, earlier.changes)
             return state.kept

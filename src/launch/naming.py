@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
+import sys
 import uuid
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from ..config import Config
+from ..utils.project import restarts
 
 RUNS = Path("runs")
 _calls = count()
@@ -19,22 +20,18 @@ def new_folder(suffix: str = "") -> Path:
     return RUNS.absolute() / name
 
 
-def folder_for(config: Config) -> Path:
+def folder_for_training() -> Path:
     """A requeue by SLURM and a restart by torchrun find their folder by the end of its name."""
-    env = os.environ
-    error_file = env.get("TORCHELASTIC_ERROR_FILE", "")  # LOGS/attempt_N/RANK/error.json
-    if "SLURM_JOB_ID" in env:
-        job = label = f"job{env['SLURM_JOB_ID']}"
-        # Job ids come round again, so only a restart may look for an earlier folder.
-        restarts = (env.get(f"{name}_RESTART_COUNT", "0") for name in ("SLURM", "TORCHELASTIC"))
-        restarted = any(int(number) for number in restarts)
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")  # LOGS/attempt_N/RANK/error.json
+    if "SLURM_JOB_ID" in os.environ:
+        job = label = f"job{os.environ['SLURM_JOB_ID']}"
+        restarted = restarts() > 0  # job ids come round again, so a first start must not look
     elif "attempt_" in error_file:
         job, label, restarted = error_file.rpartition("attempt_")[0], "torchrun", True
     else:
         return new_folder()
-    # `vars` and `logger` may hold the time of day, which a restart changes.
-    settings = {key: value for key, value in config.items() if key not in ("vars", "logger")}
-    identity = json.dumps([job, next(_calls), settings])
+    # One job may hold several commands, and one script several calls of `fit`.
+    identity = json.dumps([job, sys.argv, next(_calls)])
     suffix = f"_{label}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
     earlier = sorted(RUNS.absolute().glob(f"*{suffix}")) if restarted else []
     return earlier[-1] if earlier else new_folder(suffix)

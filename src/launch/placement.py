@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..config import Config, flatten
+from ..utils import signals
 from ..utils.errors import Refused
 
 CPU_RANK_LIMIT = 16  # on one node; each rank takes about 0.4 GB
@@ -40,6 +41,12 @@ def find_seat() -> Seat | None:
         rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
         return Seat(rank, tasks, local_rank, -(-tasks // nodes), nodes, by_srun=True)
     return None
+
+
+def exit_with_torchrun() -> None:
+    """Its ranks would outlive a torchrun that is killed."""
+    if find_seat() is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        signals.exit_with_parent(os.getppid())
 
 
 def meeting_point(seat: Seat) -> tuple[str, int]:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
@@ -17,20 +16,19 @@ from ..utils import activity, distributed, signals
 from ..utils.errors import Ending, Refused, as_ending
 from ..utils.logging.console import console
 from ..utils.rules import seconds
-from ..utils.watchdog import Watchdog
+from ..utils.watchdog import Conclude, Watchdog
 from . import placement
 from .meeting import Meeting, meet
 from .placement import Seat
 
 JOBS: dict[str, type[Job]] = {"train": Training, "eval": Evaluating, "check": Checking}
-Report = Callable[[Ending, bool], None]  # gets the job's ending, and whether it arose here
 
 _jobs_so_far = count()
 _meetings: list[Meeting] = []  # at most one: under torchrun, all jobs share the process groups
 
 
 def run(
-    request: Request, seat: Seat | None, report: Report, stop_file: Path | None = None
+    request: Request, seat: Seat | None, report: Conclude, stop_file: Path | None = None
 ) -> str | None:
     """Does the job in this process. Every rank gets the same folder, or raises the same ending."""
     activity.reset()
@@ -78,7 +76,7 @@ def _device(wish: str, seat: Seat | None) -> torch.device:
 
 
 def _join(
-    seat: Seat, device: torch.device, timeout: float, conclude: Report, stop_file: Path | None
+    seat: Seat, device: torch.device, timeout: float, conclude: Conclude, stop_file: Path | None
 ) -> Watchdog:
     if seat.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # as torchrun does; the count changes the last bits on a CPU

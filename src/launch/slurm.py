@@ -14,6 +14,7 @@ from pathlib import Path
 from ..config import Config
 from ..jobs import narration, preparation
 from ..jobs.job import Request
+from ..utils import files
 from ..utils.errors import Refused
 from ..utils.logging.console import say
 from ..utils.rules import seconds
@@ -25,9 +26,7 @@ JOB_RECORD = "slurm-job.txt"
 
 def submit(request: Request) -> str:
     if request.kind != "train":
-        raise Refused(
-            "launcher=slurm submits training. For the rest: sbatch slurm/multinode.sh --check"
-        )
+        raise Refused("launcher=slurm submits training. Start this command with srun instead.")
     folder = Path(request.config["run_dir"])
     submit_all([request], folder, array=False)
     return str(folder)
@@ -49,8 +48,9 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     if config["launcher"]["rehearse"] and not array:  # a sweep has tried its trials already
         preparation.rehearse(config)
 
-    new_folders = [parent for parent in (folder, *folder.parents) if not parent.exists()]
-    code = snapshot.take(folder, config)
+    copies = snapshot.plan(config)
+    remove_folder = files.make_folder(folder)
+    code = snapshot.take(copies, folder)
     (code / "requests.json").write_text(json.dumps([asdict(request) for request in requests]))
     log = folder / ("slurm-{}.log" if array else "slurm.log")
     command = [
@@ -63,7 +63,8 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     environment = os.environ | {"INSTEP_PROJECT": str(code), "INSTEP_PYTHON": sys.executable}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
-        shutil.rmtree(new_folders[-1] if new_folders else code)
+        shutil.rmtree(code)
+        remove_folder()
         raise Refused(f"{done.stderr.strip()}\nThe options were: {shlex.join(_options(config))}")
     job = done.stdout.strip().splitlines()[-1].partition(";")[0]
     (folder / JOB_RECORD).write_text(job)

@@ -18,8 +18,8 @@ SIZE_LIMIT = 200 * 2**20
 _LEFT_OUT = ("__pycache__", "runs", "wandb")
 
 
-def take(folder: Path, config: Config) -> Path:
-    """Copies src/, slurm/ and the user's own modules into a new folder under `folder`."""
+def plan(config: Config) -> dict[Path, Path]:
+    """The files of src/, conf/, slurm/ and the user's own modules, by their place in the copy."""
     trees = {"src": SOURCE, "slurm": ROOT / "slurm", "conf": ROOT / "conf"}
     trees |= {f"modules/{path.name}": path for path in _own_modules(config)}
     copies = {
@@ -38,7 +38,10 @@ def take(folder: Path, config: Config) -> Path:
             raise Refused(
                 f"{file} holds a W&B API key. Take it out, and run `wandb login` instead."
             )
+    return copies
 
+
+def take(copies: dict[Path, Path], folder: Path) -> Path:
     code = next(path for n in count(1) if not (path := folder / f"code-{n}").exists())
     for name, file in copies.items():
         (code / name).parent.mkdir(parents=True, exist_ok=True)

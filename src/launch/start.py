@@ -18,7 +18,7 @@ def prepare(request: Request) -> Request:
     config = placement.place(request.config, seat)
     if request.kind != "check" and config["run_dir"] is None:
         training = request.kind == "train"
-        folder = naming.folder_for(config) if training else naming.new_folder("_eval")
+        folder = naming.folder_for_training() if training else naming.new_folder("_eval")
         config = config | {"run_dir": str(folder)}
     if request.kind == "eval":
         check_output(RunFolder(config["run_dir"]))

@@ -1,7 +1,6 @@
 """A run's folder, as an object."""
 
 import csv
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,7 @@ from omegaconf import DictConfig
 
 from .. import config as configs
 from ..utils.errors import Refused
-from ..utils.run_folder import RunFolder, check_format, find_checkpoint
+from ..utils.run_folder import RunFolder, find_checkpoint
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,12 +64,11 @@ class Run:
 
         from .. import build
         from ..engine import weights
-        from ..utils import checkpoint_file
+        from ..utils import seeding
 
-        saved = checkpoint_file.read(find_checkpoint(self.summary.get("checkpoint", self.folder)))
-        task = build.task(
-            saved["config"], saved["data"]["info"], torch.device("cpu"), restoring=True
-        )
+        saved, cpu = self._checkpoint(), torch.device("cpu")
+        with seeding.preserved():
+            task = build.task(saved["config"], saved["data"]["info"], cpu, restoring=True)
         weights.restore(task, saved)
         return task.trained_model().eval()
 
@@ -79,13 +77,22 @@ class Run:
         import torch
 
         from .. import build
+        from ..utils import seeding
 
         config = configs.resolve(self.config)
-        splits = build.data(config).splits
-        if split not in splits:
-            raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
-        plan = build.lone_plan(config, torch.device("cpu"))
-        return (batch for _, batch in splits[split].eval_batches(plan))
+        with seeding.preserved():
+            splits = build.data(config, self._checkpoint()["data"]["info"]).splits
+            if split not in splits:
+                raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
+            for _, batch in splits[split].eval_batches(
+                build.lone_plan(config, torch.device("cpu"))
+            ):
+                yield batch
+
+    def _checkpoint(self) -> dict[str, Any]:
+        from ..utils import checkpoint_file
+
+        return checkpoint_file.read(find_checkpoint(self.summary.get("checkpoint", self.folder)))
 
 
 def load_run(folder: str | Path) -> Run:
@@ -93,6 +100,5 @@ def load_run(folder: str | Path) -> Run:
     files = RunFolder(Path(folder).expanduser().resolve())
     if not files.config.is_file():
         raise Refused(f"{folder} is not a run's folder: it has no config.yaml.")
-    if files.record.exists():
-        check_format(json.loads(files.record.read_text("utf-8"))["format"], files.path)
+    files.check_format()
     return Run(files.path)

@@ -8,8 +8,8 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,19 @@ def link(source: Path, name: Path) -> None:
         except OSError:
             shutil.copyfile(source, temporary)
             flush(temporary)
+
+
+def make_folder(path: Path) -> Callable[[], None]:
+    """Makes `path`. Returns a function that removes what was made, as far as it is empty."""
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+
+    def undo() -> None:
+        with suppress(OSError):
+            for folder in new:
+                folder.rmdir()
+
+    return undo
 
 
 @contextmanager

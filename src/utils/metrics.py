@@ -20,6 +20,10 @@ class Mean:
     total: Tensor
     count: Tensor | float
 
+    def __post_init__(self) -> None:
+        if any(isinstance(part, Tensor) and part.numel() != 1 for part in (self.total, self.count)):
+            raise ValueError("A Mean's total and count are single numbers. Is a .sum() missing?")
+
     @staticmethod
     def of(values: Tensor) -> "Mean":
         """The mean of all elements of `values`: one for each sample, token or pixel."""

@@ -36,6 +36,13 @@ def seconds(duration: str) -> float:
     return sum(float(amount) * units[unit] for amount, unit in re.findall(_PART, duration))
 
 
+def usual_mode(monitor: str) -> str | None:
+    """Whether a metric of this name is usually minimised or maximised, if its name says."""
+    if re.search("loss|error", monitor):
+        return "min"
+    return "max" if re.search("accuracy|recall|precision|f1|nmi|auc|auroc", monitor) else None
+
+
 _PART = r"(\d+(?:\.\d+)?)([smhd])"
 
 NULL = Rule("null", lambda value: value is None)

@@ -24,6 +24,11 @@ def check_format(version: Any, path: Path) -> None:
 
 
 class RunFolder:
+    NAMES = (
+        *("config.yaml", "run.json", "launch-*.diff", "metrics.jsonl", "summary.json", "log.txt"),
+        *("error.txt", "checkpoints", "media", "profile", "wandb", "tensorboard", ".live", ".lock"),
+    )
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
@@ -35,6 +40,10 @@ class RunFolder:
         self.live = self.path / ".live"  # exists while ranks are at work
         self._lock_file = self.path / ".lock"
         self._lock: int | None = None
+
+    def check_format(self) -> None:
+        if self.record.exists():
+            check_format(json.loads(self.record.read_text("utf-8"))["format"], self.path)
 
     def read_summary(self) -> dict[str, Any]:
         return json.loads(self.summary.read_text("utf-8")) if self.summary.exists() else {}
@@ -52,9 +61,12 @@ class RunFolder:
                 files.write_text(self.path / "error.txt", text)
 
     def history(self) -> list[dict[str, Any]]:
-        """The whole lines of metrics.jsonl. A live or killed run may end in half a line."""
-        text = self.metrics.read_text("utf-8") if self.metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1] if line]
+        """The lines of metrics.jsonl. A kill or a power cut can leave some broken."""
+        lines = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            with suppress(ValueError):
+                lines.append(json.loads(line))
+        return lines
 
     def rewind(self, step: int) -> None:
         """Forgets what was logged after `step`, since those steps are about to run again."""

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -26,6 +28,20 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
 def generator(*parts: int | str) -> np.random.RandomState:
     """NumPy has frozen this generator's stream, so orders and splits survive upgrades."""
     return np.random.RandomState(derive(*parts) % 2**32)
+
+
+@contextmanager
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """Gives a caller its generators back, so that its own draws do not repeat after each call."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(
+            [device] if device and device.type == "cuda" else [], device_type="cuda"
+        ):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def host_state() -> tuple:

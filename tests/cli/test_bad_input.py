@@ -34,6 +34,7 @@ REFUSALS = {
     "data.augment=maybe": "true or false",
     "checkpoint=3": "checkpoint must be a section",
     "seed=${vars.nothing}": "seed: Interpolation key 'vars.nothing' not found",
+    "~trainer.timeout": "The config has no trainer.timeout",
     "seed": "Write key=value",
     "trainer.gpus=17": "the limit is 16 CPU ranks",
     "trainer.gpus=8 data.batch_size=7": "smaller than 8 ranks",
@@ -52,7 +53,7 @@ REFUSALS = {
     "hydra.run.dir=x": "Set run_dir",
     "checkpoint.monitor=val/accuracy": "checkpoint.mode=max",
     "+early_stop=loss early_stop.monitor=val/los": "Did you mean val/loss?",
-    "schedule=plateau schedule.monitor=val/auc": "It reports val/loss, val/accuracy, val/samples, val/macro_f1",
+    "schedule=plateau schedule.monitor=val/auc": "val/samples, val/macro_f1",
 }
 
 
@@ -71,6 +72,7 @@ def test_bad_input_is_refused_in_a_few_lines_and_leaves_nothing(overrides):
         ("# @package _global_\nmodel:\n  droput: 0.1\n", "Did you mean model.dropout?"),
         ("# @package _global_\ntrainer:\n  max_time: 4:00:00\n", "a duration with a unit"),
         ("# @package _global_\ntrainer:\n\tgpus: 1\n", "line 3"),
+        ("---\n# @package _global_\ndefaults:\n  - override /model: mlp\n", "very first line"),
         ("trainer:\n  gpus: 1\n", "# @package _global_"),
     ],
 )
@@ -103,6 +105,15 @@ def test_a_promised_gpu_that_does_not_work_is_refused(wish, variables, named, mo
 @pytest.mark.parametrize("name", ["1e-3", "2026_01", "nan", "é (1)"])
 def test_a_path_stays_as_it_was_typed(name):
     assert load_config([f"run_dir={name}"]).run_dir == name
+
+
+def test_a_metric_that_is_monitored_the_wrong_way_round_gets_a_warning(capsys):
+    fit(
+        load_config(
+            ["debug=fast", "model=mlp", "+early_stop=loss", "early_stop.monitor=val/accuracy"]
+        )
+    )
+    assert "early_stop.mode is min, so the lowest val/accuracy" in capsys.readouterr().err
 
 
 def test_vars_are_free_and_text_stays_text():

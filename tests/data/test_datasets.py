@@ -83,10 +83,11 @@ def test_rows_past_their_limit_are_refused_after_one_batch(monkeypatch):
         fit_tiny("run")
 
 
+@pytest.mark.slow
 def test_workers_change_no_result():
     fit_tiny("none", "trainer.max_steps=20")
-    fit_tiny("three", "trainer.max_steps=20", "data.num_workers=3")
-    assert_same_run("three", "none")
+    fit_tiny("two", "trainer.max_steps=20", "data.num_workers=2")
+    assert_same_run("two", "none")
 
 
 def test_a_workers_error_shows_the_users_frames(inject):

@@ -155,6 +155,7 @@ def test_an_ambiguous_table_gets_a_message_with_the_cause(table, text, named):
         table(text)
 
 
+@pytest.mark.slow
 def test_a_model_trained_on_folders_predicts_on_images_without_labels():
     class_folders("a", 20)
     settings = ["data.size=12", "data.batch_size=8", "trainer.max_epochs=3", "logger=none"]
@@ -170,6 +171,11 @@ def test_a_model_trained_on_folders_predicts_on_images_without_labels():
         ]
     assert rows == [["0", "", "red", "one.jpg"], ["1", "", "'=1+1", "two.png"]]
     assert done.metrics == {"test/samples": 2}
+
+    assert len(next(done.batches())[0]) == 2
+    save("a/red/one more.png")
+    with pytest.raises(Refused, match="has changed since training"):
+        evaluate(run)
 
     class_folders("other", 3, ["red"])
     assert (

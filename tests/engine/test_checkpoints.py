@@ -40,6 +40,7 @@ def flip_a_byte(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [cut_short, flip_a_byte])
 @pytest.mark.parametrize(("raises_at", "before"), [(16, 10), (21, 14)])  # step 20 is also the best
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(

@@ -20,6 +20,8 @@ from tests.helpers import (
     summary,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def resume(*overrides):
     return fit(load_config(["resume=run", *overrides], CONF))
@@ -52,7 +54,6 @@ def test_a_killed_run_resumes_to_the_same_bits_and_samples(tiny, unbroken, ranks
     assert steps == sorted(set(steps))
 
 
-@pytest.mark.slow
 def test_another_number_of_ranks_keeps_the_state_and_the_order(inject, capfd):
     notes = inject()
     fit_tiny("unbroken", "model.plain=true")
@@ -66,7 +67,6 @@ def test_another_number_of_ranks_keeps_the_state_and_the_order(inject, capfd):
     assert largest_gap(checkpoint("run")["model"], checkpoint("unbroken")["model"]) < 1e-4
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -125,6 +125,8 @@ def test_settings_that_can_apply_are_applied_and_reported(stopped, capsys):
         ("data.batch_size=8", "data.batch_size: 16 -> 8"),
         ("seed=1", "seed: 0 -> 1"),
         ("optimizer=sgd", "optimizer._target_"),
+        ("trainer.max_epochs=40", "which replaces trainer.max_epochs"),
+        ("optimizer.lr=1,2", "Give one"),
         ("vars.x=1", "vars has no effect"),
         ("run_dir=elsewhere", "stays in its folder"),
     ],
@@ -194,6 +196,34 @@ def test_init_from_takes_the_weights_alone_and_names_what_does_not_fit(capsys):
     with pytest.raises(Refused, match=r"no weight in .* fits"):
         fit_tiny("other", "init_from=source")
     assert not Path("other").exists()
+
+
+def test_a_plain_resume_reports_no_change_and_survives_a_broken_line(stopped, capsys):
+    with Path("run/metrics.jsonl").open("ab") as file:
+        file.write(b'\0\0\0\n{"step": 2')
+    assert [line["step"] for line in resume().history][:5] == [4, 8, 10, 12, 16]
+    assert capsys.readouterr().err == ""
+
+
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_results():
+    fit_tiny("run")
+    shutil.rmtree("run/checkpoints")
+    before = contents("run")
+    assert fit_tiny("run").status == "finished"
+    with pytest.raises(Refused, match="checkpoints are gone"):
+        fit_tiny("run", "trainer.max_steps=70")
+    assert contents("run") == before
+
+
+def test_a_requeued_job_finds_its_folder_after_an_edit_to_conf(monkeypatch):
+    def start_job(restarts, *edits):
+        monkeypatch.setattr("instep.launch.naming._calls", iter([0]))
+        monkeypatch.setenv("SLURM_JOB_ID", "7")
+        monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
+        return fit(load_config(["experiment=tiny", "trainer.max_time=0.001s", *edits], CONF))
+
+    first = start_job(0)
+    assert start_job(1, "optimizer.lr=0.5").folder == first.folder != start_job(0).folder
 
 
 def test_a_newer_format_is_refused(stopped):

@@ -55,9 +55,7 @@ def test_of_two_checkouts_each_runs_its_own_code_and_records_it(start):
     for command in (["init"], ["add", "."], ["commit", "-m", "Start"]):
         subprocess.run([*git, *command], check=True, capture_output=True)
     with Path("other/src/models/mlp.py").open("a") as file:
-        file.write(
-            "        \nMLP.train = lambda self, mode=True: print('THE OTHER CHECKOUT', flush=True)\n"
-        )
+        file.write("MLP.train = lambda self, mode=True: print('THE OTHER CHECKOUT', flush=True)\n")
     Path("other/src/models/new.py").write_text("# not yet added\n")
     settings = ["debug=fast", "model=mlp", "trainer.device=cpu", "trainer.gpus=2", "run_dir=run"]
     assert (

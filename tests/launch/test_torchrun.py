@@ -1,4 +1,3 @@
-import os
 import signal
 import socket
 import subprocess
@@ -126,7 +125,7 @@ def test_launcher_torchrun_joins_nodes_and_the_survivor_ends_when_one_dies(start
     assert "lost its connection" in first.output and "Traceback" not in first.output
 
 
-def test_a_folder_that_one_node_cannot_see_is_reported_at_start_up(start, tmp_path):
+def test_a_folder_that_one_node_cannot_see_is_reported_at_start_up(start):
     if subprocess.run(["sh", "-c", "unshare --mount true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")
     Path("disk").mkdir()
@@ -136,7 +135,7 @@ def test_a_folder_that_one_node_cannot_see_is_reported_at_start_up(start, tmp_pa
     )
     for node in nodes:
         assert "Ranks [1] on" in node.ends(2).output and "cannot see" in node.output
-    assert not os.listdir(tmp_path / "disk") and not nodes[0].notes("seen")
+    assert not list(Path("disk").iterdir()) and not nodes[0].notes("seen")
 
 
 def test_the_cluster_check_says_who_could_not_meet(start):

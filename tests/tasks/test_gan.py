@@ -1,3 +1,4 @@
+import pytest
 import torch
 from PIL import Image
 
@@ -8,7 +9,7 @@ from tests.tasks.examples import SHORT, assert_resumes_and_evaluates, on_three_r
 
 
 class Checked(Adversarial):
-    """Fails unless all ranks hold the same weights, and each phase has left only its own gradients."""
+    """Fails unless all ranks hold the same weights, and each phase keeps to its own."""
 
     def forge(self, batch):
         self.gradient = self.model.discriminator[0].weight.grad.clone()
@@ -34,6 +35,7 @@ def test_two_optimizers_keep_three_ranks_in_step(on_ranks):
     assert Image.open(runs / "unbroken/media/val_images_00000003.png").size == (8 * 28, 8 * 28)
 
 
+@pytest.mark.slow
 def test_both_halves_learn():
     for name, rate in (("start", 0), ("run", 1e-3)):
         fit(

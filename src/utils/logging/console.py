@@ -38,7 +38,7 @@ def _show(text: str, stream: Any, colour: str) -> None:
     if console.muted:
         return
     text = redact(text)
-    with suppress(OSError):  # neither a closed terminal nor a full disk may cost the run
+    with suppress(OSError, UnicodeError):  # no trouble with the terminal may cost the run
         if console.bar is not None:
             console.bar.out(text, style="bold yellow" if colour else None, highlight=False)
         else:
