@@ -10,6 +10,9 @@ data:
   eval_batch_size: 1024
   val_fraction: 0.01
 
+model:
+  mirror: true
+
 task:
   label_smoothing: 0.1
 
