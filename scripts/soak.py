@@ -132,7 +132,7 @@ def main() -> None:
                 sys.exit(f"Run {number} differs from the unbroken one in: {', '.join(different)}")
     print("".join(f"\n{count:4}  {blow}" for blow, count in sorted(strikes.items())))
     print(
-        f"{strikes.total()} kills in {number} runs of {steps} steps: "
+        f"{strikes.total()} kills in {number} run(s) of {steps} steps: "
         "no hang, no process left, the same bits."
     )
     print(f"The slowest launch was gone {slowest:.1f} s after its signal.")

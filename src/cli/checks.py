@@ -57,10 +57,10 @@ def missing_header(group: str) -> Refused:
 
 
 def unknown_key(key: str, known: Iterable[str]) -> Refused:
-    known = [name for name in known if name != key]
+    known = [name for name in known if name not in (key, key.partition(".")[0])]
     same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     hint = f" Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else did_you_mean(key, known)
-    return Refused(f"Unknown key {key}.{hint or ' Values of your own go under vars.'}")
+    return Refused(f"Unknown key {key}.{hint}")
 
 
 def check_value(key: str, value: Any, rule: Rule) -> None:

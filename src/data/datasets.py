@@ -68,6 +68,8 @@ def from_datasets(
     }
     if test is not None or len(held):
         splits["test"] = split(train, held) if test is None else split(test)
+    if trained_on is not None and val is None and test is None:
+        splits["all"] = split(train)
     info = _facts(train, found)
     first = splits["train"].sample(0) if isinstance(splits["train"], IndexedSplit) else train[0]
     if isinstance(first, tuple | list) and hasattr(first[0], "shape"):

@@ -68,7 +68,7 @@ def evaluate(
         with evaluating(task):
             scored = task.score(rows)
         media.update({f"{name}/{k}": v for k, v in scored.items() if isinstance(v, Media)})
-        return {k: float(v) for k, v in scored.items() if not isinstance(v, Media)}
+        return {k: _number(k, v) for k, v in scored.items() if not isinstance(v, Media)}
 
     metrics |= distributed.on_first("scoring", score)
     return Scores({f"{name}/{key}": value for key, value in metrics.items()}, media, rows)
@@ -100,6 +100,15 @@ def _sort_outputs(outputs: Outputs, size: int) -> tuple[dict[str, Mean], dict[st
                 f"the batch's {size} samples."
             )
     return means, rows
+
+
+def _number(key: str, value: float | Tensor) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise RunFailed(
+            f"score() must give {key!r} as one number, or as an Image, Text or Table."
+        ) from None
 
 
 def _check_limit(expected_bytes: float) -> None:

@@ -49,10 +49,9 @@ class Task(nn.Module):
         """Runs once for each evaluation, with the `Rows` of the whole set, on the CPU."""
         return {}
 
-    def predictions(self, rows: Mapping[str, Tensor]) -> Mapping[str, Sequence[Any]]:
-        """The columns of predictions.csv. By default, the `Rows` with one number a sample."""
-        flat = {name: row for name, row in rows.items() if row.shape[1:].numel() == 1}
-        return {name: row.flatten().tolist() for name, row in flat.items()}
+    def predictions(self, rows: Mapping[str, Tensor]) -> Mapping[str, Sequence[Any] | Tensor]:
+        """The columns of predictions.csv. A tensor with several numbers a sample gives several."""
+        return rows
 
     def phases(self) -> Sequence[Phase]:
         """The updates of one step, in order."""

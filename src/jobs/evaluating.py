@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from .. import build
 from .. import config as configs
 from ..engine import weights
@@ -12,12 +14,15 @@ from ..engine.evaluation import Scores, evaluate
 from ..engine.task import Task
 from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import Ending, Refused, RunFailed
-from ..utils.logging.console import say, warn
+from ..utils.logging.console import say, short, warn
 from ..utils.logging.folder import Folder
 from ..utils.logging.logger import Logger
 from ..utils.run_folder import RunFolder
 from . import narration
 from .job import Job
+
+COLUMN_LIMIT = 100
+SOURCE_KEYS = ("_target_", "root", "labels", "train")  # of `data`: they say where it comes from
 
 
 def check_output(folder: RunFolder) -> None:
@@ -46,9 +51,7 @@ class Evaluating(Job):
             weights.restore(task, saved)
         if len(set(distributed.from_all(saved["step"]))) > 1:
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
-        say(
-            f"Evaluating step {saved['step']} of {narration.short(Path(config['ckpt']))} on {ranks}"
-        )
+        say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
         split, dtype = data.splits[name], build.DTYPES[build.precision(config, self.device)]
         if limit := config["trainer"]["eval_samples"]:
             warn(f"Only the first {limit} samples count. For all, set trainer.eval_samples=null.")
@@ -61,7 +64,7 @@ class Evaluating(Job):
             self._write(folder, scores, saved["step"])
             _write_predictions(folder.path / "predictions.csv", task, split, scores, name)
             say(f"  {name}  {narration.scores(scores.metrics, name)}")
-            say(f"  summary.json and predictions.csv are in {narration.short(folder.path)}")
+            say(f"  summary.json and predictions.csv are in {short(folder.path)}")
 
         distributed.on_first("writing the predictions", write)
         return str(folder.path)
@@ -96,30 +99,38 @@ def _check_classes(trained: Mapping[str, Any], given: Mapping[str, Any]) -> None
 
 
 def _choose_split(config: configs.Config, saved: Mapping[str, Any], data: Data) -> str:
-    then = saved["config"]["data"]
-    elsewhere = any(config["data"].get(key) != then.get(key) for key in ("root", "labels"))
-    other = data.fingerprint != saved["data"]["fingerprint"]
-    if other and not elsewhere and "all" in data.splits and config["split"] != "all":
-        raise Refused(
-            "The data has changed since training, so its splits would now be cut elsewhere, and "
-            "hold training samples. Restore it, or put the new samples in a data.root of their own."
-        )
-    sizes = {name: split.size for name, split in data.splits.items()}
-    if not elsewhere and (other or sizes != saved["data"]["sizes"]):
-        warn("This is not quite the data that the checkpoint was trained with.")
-    new = other and elsewhere
+    then, sizes = saved["config"]["data"], saved["data"]["sizes"]
+    elsewhere = any(config["data"].get(key) != then.get(key) for key in SOURCE_KEYS)
+    resized = any(split.size != sizes.get(name, split.size) for name, split in data.splits.items())
+    other = resized or data.fingerprint != saved["data"]["fingerprint"]
+    if other and not elsewhere:
+        if "all" in data.splits and config["split"] != "all":
+            raise Refused(
+                "The data has changed since training, so its splits would be cut anew, and hold "
+                "training samples. Restore it, or evaluate the new samples on their own."
+            )
+        warn("The data has changed since training, so the scores may differ from the run's.")
+    new = elsewhere and (other or not data.fingerprint)
     wishes = [config["split"]] if config["split"] else [*["all"] * new, "test", "val"]
     for name in wishes:
         if name in data.splits and data.splits[name].size != 0:
             return name
     raise Refused(
-        f"The data has no {wishes[0]} samples. Set split= to one of {', '.join(data.splits)}."
+        f"The data has no split {wishes[0]!r}. Set split= to one of {', '.join(data.splits)}."
     )
 
 
 def _write_predictions(path: Path, task: Task, split: Split, scores: Scores, name: str) -> None:
     samples = int(scores.metrics[f"{name}/samples"])
-    columns = {"index": range(samples), **task.predictions(scores.rows)}
+    columns: dict[str, Any] = {"index": range(samples)}
+    for title, column in task.predictions(scores.rows).items():
+        if not isinstance(column, Tensor):
+            columns[title] = column
+        elif (width := column[0].numel()) > COLUMN_LIMIT:
+            warn(f"predictions.csv leaves out {title}, which is over {COLUMN_LIMIT} numbers wide.")
+        else:
+            titles = [title] if width == 1 else [f"{title}_{place}" for place in range(width)]
+            columns |= dict(zip(titles, column.reshape(samples, width).T.tolist(), strict=True))
     if split.paths is not None:
         columns["path"] = split.paths[:samples]
     files.write_csv(path, list(columns), zip(*columns.values(), strict=True))

@@ -1,6 +1,5 @@
 """What a run tells its user, and where its metrics go."""
 
-import os
 import shlex
 import signal
 from collections.abc import Callable, Mapping
@@ -15,7 +14,7 @@ from ..engine.data import Data
 from ..engine.state import State
 from ..engine.stopping import News
 from ..engine.task import Task
-from ..utils.logging.console import number, say, warn
+from ..utils.logging.console import number, say, short, warn
 from ..utils.logging.folder import Folder
 from ..utils.logging.logger import Logger, Output
 from ..utils.logging.tensorboard import TensorBoard
@@ -125,7 +124,3 @@ def how_to_resume(folder: RunFolder, command: str) -> None:
 def scores(metrics: Mapping[str, float], split: str) -> str:
     own = {k.removeprefix(f"{split}/"): v for k, v in metrics.items() if k.startswith(f"{split}/")}
     return "  ".join(f"{name} {number(value)}" for name, value in own.items())
-
-
-def short(path: Path) -> str:
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -15,8 +15,8 @@ from ..engine.evaluation import Scores, evaluate
 from ..engine.stopping import News, Poll
 from ..report import curves, sweep_table
 from ..utils import activity, checkpoint_file, distributed, provenance, signals
-from ..utils.errors import Ending, Interrupted, Refused
-from ..utils.logging.console import console, warn
+from ..utils.errors import Ending, Interrupted, Refused, RunFailed
+from ..utils.logging.console import console, say, short, warn
 from ..utils.logging.logger import Logger
 from ..utils.project import restarts
 from ..utils.rules import seconds
@@ -206,6 +206,8 @@ class Training(Job):
             self._close_logger(folder)
             if self.first and isinstance(ending, Interrupted) and folder.saved():
                 narration.how_to_resume(folder, self.request.resume_command)
+            if isinstance(ending, RunFailed):
+                say(f"The run failed. The whole error is in {short(folder.path / 'error.txt')}")
             if refused and fresh and self.claim is not None and not folder.saved():
                 self.claim.undo()
         with suppress(OSError):

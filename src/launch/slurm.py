@@ -12,11 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..config import Config
-from ..jobs import narration, preparation
+from ..jobs import preparation
 from ..jobs.job import Request
 from ..utils import files
 from ..utils.errors import Refused
-from ..utils.logging.console import say
+from ..utils.logging.console import say, short
 from ..utils.rules import seconds
 from . import placement, snapshot
 
@@ -69,7 +69,7 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     job = done.stdout.strip().splitlines()[-1].partition(";")[0]
     (folder / JOB_RECORD).write_text(job)
     say(f"Submitted job {job}" + (f", an array of {len(requests)} trials." if array else "."))
-    say(f"  log  {narration.short(log.with_name(log.name.format('*')))}")
+    say(f"  log  {short(log.with_name(log.name.format('*')))}")
 
 
 def _options(config: Config) -> list[str]:

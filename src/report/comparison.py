@@ -25,12 +25,22 @@ def compare(paths: Sequence[Path], picture: Path) -> str:
     keys = _differing(list(settings.values()))
     metrics = list(dict.fromkeys(key for each in scores.values() for key in each))
 
-    rows = [["run", *(key.removesuffix("._target_") for key in keys), "status", "step", *metrics]]
+    rows = [
+        [
+            "run",
+            *(key.removesuffix("._target_") for key in keys),
+            "status",
+            "step",
+            "best at",
+            *metrics,
+        ]
+    ]
     for name, run in runs.items():
         values = [configs.shown(settings[name][k]) if k in settings[name] else "" for k in keys]
         step = max([run.read_summary().get("step", 0), *(line["step"] for line in run.history())])
+        best = run.read_summary().get("best") or {}
         cells = [number(scores[name][key]) if key in scores[name] else "" for key in metrics]
-        rows.append([name, *values, status_of(run), str(step), *cells])
+        rows.append([name, *values, status_of(run), str(step), str(best.get("step", "")), *cells])
     curves.draw({name: run.history() for name, run in runs.items()}, picture)
     return as_text(rows)
 

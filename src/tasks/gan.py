@@ -45,6 +45,9 @@ class Adversarial(Task):
             "fake": Rows(F.adaptive_avg_pool2d(fake.float(), 7).flatten(1)),
         }
 
+    def predictions(self, rows: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {"realness": rows["realness"]}
+
     def score(self, rows: Mapping[str, Tensor]) -> Mapping[str, Any]:
         # A GAN's losses say little about its pictures; the moments of small copies say more.
         real, fake = rows["real"], rows["fake"]

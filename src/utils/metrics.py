@@ -1,6 +1,7 @@
 """Metrics travel as sums and counts, or as whole rows: never as a mean of means."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ class Mean:
     @staticmethod
     def of(values: Tensor) -> "Mean":
         """The mean of all elements of `values`: one for each sample, token or pixel."""
+        if values.ndim == 0:
+            advice = 'Give it a value for each sample (reduction="none"), or write Mean(value, 1).'
+            warnings.warn(
+                f"Mean.of got one number, so this is a mean of means. {advice}", stacklevel=2
+            )
         half = values.dtype in (torch.float16, torch.bfloat16)  # too coarse to add up in
         return Mean((values.float() if half else values).sum(), values.numel())
 

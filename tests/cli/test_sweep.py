@@ -130,7 +130,7 @@ def test_compare_reads_live_and_killed_runs(start, tiny):
     live = tiny(fault={"what": "sleep", "step": 15})
     live.wait_for_note("fault")
     assert re.search(
-        r"\nrun +0.02 +running +14 +0\.\d", start(*COMPARE, "done", "run").ends().output
+        r"\nrun +0.02 +running +14 +10 +0\.\d", start(*COMPARE, "done", "run").ends().output
     )
     live.kill()
     with Path("run/metrics.jsonl").open("a") as file:

@@ -4,9 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
-from instep import Refused, evaluate, fit, load_config
-from tests import ROOT
+from instep import Mean, Refused, Rows, RunFailed, evaluate, fit, load_config
+from tests import ROOT, kit
 from tests.helpers import EVAL, contents, fit_tiny, read_notes, summary
 
 
@@ -48,6 +49,35 @@ def test_an_evaluation_never_overwrites_a_run_or_scores_a_model_that_does_not_fi
     with pytest.raises(Refused, match="does not fit the model"):
         evaluate("run", ["model.plain=true"])
     assert contents("run") == before and not Path("runs").exists()
+
+
+class Wide(kit.Scripted):
+    def evaluate(self, batch):
+        wide = {"logits": Rows(self.model(batch[0])), "huge": Rows(batch[0].repeat(1, 20))}
+        return super().evaluate(batch) | wide
+
+
+def test_a_new_dataset_is_scored_whole_with_a_column_for_each_output(capsys):
+    run = fit_tiny(
+        "run",
+        "data.val=null",
+        "data.test=null",
+        f"task._target_={__name__}.Wide",
+        "debug=fast",
+        "trainer.eval_samples=null",
+    )
+    rows = evaluate(run, ["data.train.size=50", "data.train.noisy=false"]).predictions
+    logits = [[float(row[f"logits_{place}"]) for place in range(3)] for row in rows]
+    torch.testing.assert_close(torch.tensor(logits), run.model(kit.Points(50).points))
+    assert "leaves out huge" in capsys.readouterr().err
+
+
+def test_a_vector_from_score_and_a_mean_of_means_are_named(monkeypatch):
+    monkeypatch.setattr(kit.Scripted, "score", lambda self, rows: {"each": rows["logit"]})
+    with pytest.raises(RunFailed, match="must give 'each' as one number"):
+        fit_tiny("run")
+    with pytest.warns(UserWarning, match="mean of means"):
+        Mean.of(torch.tensor(1.0))
 
 
 def test_debug_overfit_drives_one_batchs_loss_to_zero():

@@ -57,6 +57,10 @@ def flush_streams() -> None:
         sys.stderr.flush()
 
 
+def short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def number(value: float | None) -> str:
     if value is None:
         return "nan"

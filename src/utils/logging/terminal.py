@@ -43,7 +43,7 @@ class Terminal(Output):
         self.losses = _listed(losses).replace("train/", "") or self.losses
         scores = {k: v for k, v in values.items() if k.startswith("val/") and k != "val/samples"}
         if scores:
-            say(f"step {step}/{self.total}  {_listed(scores)}")
+            say(f"step {step}/{self.total}  {self.losses}  {_listed(scores)}")
         elif self.bar is None and time.monotonic() - self.last_line >= LINE_SECONDS:
             self.last_line = time.monotonic()
             say(f"step {step}/{self.total}  {self._status(step)}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..run_folder import DONE
-from .console import say, warn
+from .console import say, short, warn
 from .logger import Numbers, Output
 from .media import Image, Media, Text
 
@@ -41,7 +41,7 @@ class Wandb(Output):
         if mode != "online":
             self.run = self._start(run_id, config, mode)
         if mode == "offline":
-            runs = shlex.quote(str(folder / "wandb"))
+            runs = shlex.quote(short(folder / "wandb"))
             warn(f"{why}. Upload later with: wandb sync {runs}/offline-run-*")
 
     def _start(self, run_id: str, config: dict[str, Any], mode: Any) -> Any:
