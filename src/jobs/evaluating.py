@@ -102,7 +102,7 @@ def _choose_split(config: configs.Config, saved: Mapping[str, Any], data: Data) 
     then, sizes = saved["config"]["data"], saved["data"]["sizes"]
     elsewhere = any(config["data"].get(key) != then.get(key) for key in SOURCE_KEYS)
     resized = any(split.size != sizes.get(name, split.size) for name, split in data.splits.items())
-    other = resized or data.fingerprint != saved["data"]["fingerprint"]
+    other = data.fingerprint != saved["data"]["fingerprint"] if data.fingerprint else resized
     if other and not elsewhere:
         if "all" in data.splits and config["split"] != "all":
             raise Refused(

@@ -29,7 +29,12 @@ def draw(
     rows = math.ceil(len(shown) / 3) or 1
     columns = math.ceil(len(shown) / rows) or 1
     legend_rows = math.ceil(min(len(histories), LEGEND_LIMIT) / 2) if any(histories) else 0
-    figure = Figure((4.2 * columns, 2.9 * rows + 0.25 * legend_rows), layout="constrained")
+    width, height = 4.2 * columns, 2.9 * rows + 0.25 * legend_rows
+    figure = Figure((width, height))
+    # Margins in inches. An automatic layout would take as long as the drawing.
+    sides = {"left": 0.7 / width, "right": 1 - 0.2 / width, "top": 1 - 0.35 / height}
+    bottom = (0.55 + 0.25 * legend_rows) / height
+    figure.subplots_adjust(**sides, bottom=bottom, wspace=0.22, hspace=0.42)
     palette, handles = colormaps["tab10" if len(histories) <= 10 else "tab20"], {}
     for place, name in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, place)
@@ -44,12 +49,13 @@ def draw(
         if best_step is not None and name.startswith("val/"):
             axes.axvline(best_step, color="grey", linestyle=":", label="best checkpoint")
             axes.legend(frameon=False, fontsize="small")
-        axes.set_title(name, parse_math=False)
+        axes.set_title(name, y=1, parse_math=False)
         axes.set_xlabel("step")
+        axes.locator_params(nbins=5)
         axes.grid(alpha=0.25)
     if legend_rows and handles:
         labels = list(handles)[:LEGEND_LIMIT]
         texts = [label.replace("$", r"\$") for label in labels]
         drawn = [handles[label] for label in labels]
-        figure.legend(drawn, texts, loc="outside lower center", ncols=2, frameon=False)
+        figure.legend(drawn, texts, loc="lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=100)

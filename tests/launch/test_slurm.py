@@ -114,6 +114,7 @@ def test_a_preempted_job_saves_and_comes_back(inject, unbroken):
     hurry_once_requeued(job, notes)
     assert ended(urgent)["JobState"] == ended(job)["JobState"] == "COMPLETED", logs()
     assert "Interrupted by SIGTERM" in logs()
+    assert facts(job)["PreemptTime"] == "None", "or a later crash would be requeued too"
     assert_same_run("run", unbroken(2))
 
 

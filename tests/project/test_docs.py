@@ -59,7 +59,7 @@ def test_the_loop_stays_one_page():
 
 
 def test_the_readmes_commands_work(start, checkout):
-    """Each is cut short with debug=fast. test_slurm.py runs the ones for a cluster."""
+    """Each is cut to one epoch. test_slurm.py runs the ones for a cluster."""
     for words in commands(PAGES[0]):
         if words[0] == "make":  # a dry run, since this one would install, or test again
             plan = subprocess.check_output(
@@ -70,7 +70,9 @@ def test_the_readmes_commands_work(start, checkout):
                 continue
             words = ["python", *shlex.split(plan.splitlines()[-1])[1:]]
         if not needs_slurm(words):
-            short = ["debug=fast", "trainer.device=cpu"] if words[1] == "src/train.py" else []
+            short = ["trainer.device=cpu", "logger=none"] if words[1] == "src/train.py" else []
+            if short and "trainer.max_epochs" not in " ".join(words):
+                short.append("trainer.max_epochs=1")
             assert words[0] == "python"
             start(sys.executable, *words[1:], *short).ends()
     assert {summary(path.parent)["status"] for path in Path("runs").rglob("summary.json")} == {
