@@ -18,5 +18,5 @@ optimizer:
   lr: 1e-3
 
 trainer:
-  max_steps: 2000  # a megabyte of text is overfitted beyond this
+  max_steps: 2000
   val_every: 250
