@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -30,6 +31,11 @@ def wait_for(condition, seconds=PATIENCE, explain=lambda: ""):
         assert time.monotonic() < deadline, f"Still waiting after {seconds}s.\n{explain()}"
         time.sleep(0.05)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def read_notes(folder, name):

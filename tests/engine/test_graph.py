@@ -1,7 +1,6 @@
 """On a real GPU: a replayed step against the eager one."""
 
 import json
-import socket
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from tests.helpers import (
     TRAIN,
     assert_same_run,
     checkpoint,
+    free_port,
     largest_gap,
     summary,
 )
@@ -209,11 +209,6 @@ def test_evaluation_gives_the_runs_own_scores():
 def test_more_ranks_than_gpus_are_refused(start):
     done = start(*TRAIN, "trainer.gpus=2", env={"CUDA_VISIBLE_DEVICES": "0"}).ends(2)
     assert "trainer.gpus=2, but only 1 GPUs are visible (CUDA_VISIBLE_DEVICES=0)" in done.output
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def two_ranks(start, words, **options):

@@ -1,5 +1,4 @@
 import signal
-import socket
 import subprocess
 import sys
 import uuid
@@ -8,14 +7,18 @@ from pathlib import Path
 import pytest
 
 from tests import ROOT
-from tests.helpers import LOCAL, TINY, TORCHRUN, TRAIN, assert_same_run, checkpoint, summary
+from tests.helpers import (
+    LOCAL,
+    TINY,
+    TORCHRUN,
+    TRAIN,
+    assert_same_run,
+    checkpoint,
+    free_port,
+    summary,
+)
 
 SCRIPT = ROOT / "scripts" / "torchrun.sh"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_a_restarted_job_continues_its_one_folder_to_the_bits_of_a_local_run(start, unbroken):
