@@ -15,7 +15,6 @@ from .config import PLAN_KEYS, Config, as_node
 from .data.datasets import from_datasets
 from .engine.data import Data, Plan
 from .engine.learner import Learner
-from .engine.schedules import Schedule
 from .engine.state import State
 from .engine.stopping import Goal, Patience
 from .engine.task import Task
@@ -76,12 +75,9 @@ def task(
     initialise(model)
     made = _make("task", config["task"], facts, model=model)
     if not isinstance(made, Task):
-        raise Refused(
-            f"task._target_ must be a subclass of Task, and {type(made).__name__} is not."
-        )
+        raise Refused(f"task._target_ must give a Task, not a {type(made).__name__}.")
     if config["trainer"]["sync_batchnorm"] and distributed.world_size() > 1:
         nn.SyncBatchNorm.convert_sync_batchnorm(made)
-    made.register_buffer("steps_done", torch.tensor(0), persistent=False)
     return made.to(device)
 
 
@@ -112,8 +108,8 @@ def precision(config: Config, device: torch.device) -> str:
     return "bf16" if native_bf16 else "fp32"
 
 
-def schedule(config: Config) -> Schedule:
-    return _make("schedule", config["schedule"], {})
+def dtype(config: Config, device: torch.device) -> torch.dtype:
+    return DTYPES[precision(config, device)]
 
 
 def learner(config: Config, task: Task, total: int, plan: Plan) -> Learner:
@@ -124,23 +120,22 @@ def learner(config: Config, task: Task, total: int, plan: Plan) -> Learner:
     if graph and not cuda:
         say("The step runs eagerly, not as a CUDA graph, because it runs on the CPU.")
     settings = Settings(
-        dtype=DTYPES[precision(config, plan.device)],
+        dtype=dtype(config, plan.device),
         clip_norm=trainer["clip_norm"],
         compile=trainer["compile"],
         cuda_graph=graph and cuda,
         find_unused_parameters=trainer["find_unused_parameters"],
     )
-    return Learner(task, _factory(config["optimizer"]), schedule(config), total, plan, settings)
+    schedule = _make("schedule", config["schedule"], {})
+    return Learner(task, _factory(config["optimizer"]), schedule, total, plan, settings)
 
 
 def state(config: Config, learner: Learner) -> State:
     checkpoint, stop = config["checkpoint"], config.get("early_stop")
-    patience = None
-    if stop:
-        patience = Patience(
-            Goal(stop["monitor"], stop["mode"]), stop["patience"], stop["min_delta"]
-        )
+    patience = Patience(_goal(stop), stop["patience"], stop["min_delta"]) if stop else None
     schedules = [update.schedule for update in learner.updates.values()]
-    return State(
-        Goal(checkpoint["monitor"], checkpoint["mode"]), checkpoint["keep"], patience, schedules
-    )
+    return State(_goal(checkpoint), checkpoint["keep"], patience, schedules)
+
+
+def _goal(section: Mapping[str, Any]) -> Goal:
+    return Goal(section["monitor"], section["mode"])

@@ -69,11 +69,7 @@ def shown(value: Any) -> str:
     """A value as one would type it."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    return (
-        str(value).removeprefix("${pkg:").removesuffix("}")
-        if "${pkg:" in str(value)
-        else str(value)
-    )
+    return re.sub(r"^\$\{pkg:(.*)\}$", r"\1", str(value))
 
 
 def quoted(text: str) -> str:

@@ -1,6 +1,8 @@
+import gc
 import json
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from hypothesis import settings
 
 from instep.utils.files import one_at_a_time
 from tests import ROOT
-from tests.helpers import LOCAL, TINY, TORCHRUN, TRAIN, Command
+from tests.helpers import TINY, TRAIN, Command
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")
@@ -22,6 +24,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    gc.freeze()  # all is imported, and need not be searched for garbage again
 
 
 @pytest.fixture(scope="session")
@@ -49,10 +52,19 @@ def _sealed_off(shared):
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or every start compiles src/
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         torch.set_num_threads(1)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _signals_reach_commands():
+    """Under `nohup` or `&` these are ignored, which commands would inherit. A handler is not."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
@@ -136,14 +148,13 @@ def unbroken(once):
 
 @pytest.fixture(scope="session")
 def on_ranks(once):
-    """Makes several calls of `fit` under one torchrun. Each gets a folder of its name."""
+    """Makes several calls of `fit` on the same ranks. Each gets a folder of its name."""
 
     def on_ranks(name, ranks, calls):
         def fill(folder):
             listed = {k: {"overrides": c} if isinstance(c, list) else c for k, c in calls.items()}
             (folder / "calls.json").write_text(json.dumps(listed))
-            launch = [*TORCHRUN, *LOCAL, f"--nproc-per-node={ranks}"]
-            run_to_end([*launch, "-m", "tests.on_ranks", "calls.json"], folder)
+            run_to_end([sys.executable, "-m", "tests.on_ranks", "calls.json", ranks], folder)
 
         return once(f"{name}-{ranks}", fill)
 

@@ -121,6 +121,19 @@ def test_a_call_leaves_the_callers_random_generators_as_they_were():
     assert seeding.host_state() == before
 
 
+def test_a_call_leaves_the_callers_garbage_collector_as_it_was(start):
+    code = "import gc, instep; instep.fit(instep.load_config(['debug=fast', 'model=mlp']))"
+    check = "assert gc.isenabled() and gc.get_freeze_count() == frozen"
+    start(
+        sys.executable, "-c", f"import gc, tests; frozen = gc.get_freeze_count(); {code}; {check}"
+    ).ends()
+
+
+def test_a_task_can_be_tried_without_a_run():
+    task = kit.Scripted(kit.Net())
+    assert task.loss(torch.utils.data.default_collate(list(kit.Points(4)))).count == 4
+
+
 def test_a_mean_refuses_a_total_that_is_not_summed():
     with pytest.raises(ValueError, match="single numbers"):
         instep.Mean(torch.ones(4), 4)

@@ -11,7 +11,7 @@ data:
   val_fraction: 0.01
 
 model:
-  mirror: true
+  average_flips: true
 
 task:
   label_smoothing: 0.1

@@ -12,7 +12,8 @@ from .contenders import accelerate, bare, captured, instep, lightning
 from .work import FASHION_TRAIN, Work
 
 EPOCH = FASHION_TRAIN // 128
-FASHION_MLP = Work("mlp", (1, 28, 28), 128, warmup=50, steps=EPOCH, source="fashion")
+PAST_FIRST_LOG = 128  # steps; W&B's first log in a process spends 0.1 s on an import
+FASHION_MLP = Work("mlp", (1, 28, 28), 128, PAST_FIRST_LOG, steps=EPOCH, source="fashion")
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def _save_case(device: str) -> Case:
 
 
 def gpu_cases() -> dict[str, Case]:
-    cnn = Work("cnn", (1, 28, 28), 128, warmup=32, steps=320, device="cuda")
+    cnn = Work("cnn", (1, 28, 28), 128, PAST_FIRST_LOG, steps=320, device="cuda")
     resnet18 = Work("resnet18", (3, 32, 32), 256, warmup=20, steps=100, device="cuda")
     resnet50 = Work("resnet50", (3, 224, 224), 128, warmup=8, steps=30, device="cuda")
     epoch = replace(cnn, source="fashion", augment=True, steps=EPOCH)

@@ -1,7 +1,6 @@
 """Refuses a bad config before any rank starts. Nothing here imports torch."""
 
 import importlib.util
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from .. import config as configs
 from ..config import Config, flatten, shown
-from ..utils.errors import Refused, did_you_mean
+from ..utils.errors import Refused, did_you_mean, first_line
 from ..utils.rules import Rule, usual_mode
 from ..utils.run_folder import RunFolder, find_checkpoint
-from ..utils.secrets import redact
+from ..utils.secrets import holds_key
 from . import schema
 
 
@@ -25,8 +24,9 @@ def checked(node: DictConfig) -> Config:
     except MissingMandatoryValue as error:
         raise Refused(f"{error.full_key} has no value. Set it: {error.full_key}=...") from None
     except OmegaConfBaseException as error:
-        raise Refused(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        raise Refused(f"{error.full_key}: {first_line(error)}") from None
     check_keys(config)
+    _complete_early_stop(config)
     _check_values(config)
     _absolute_paths(config)
     _check_paths(config)
@@ -69,14 +69,14 @@ def check_value(key: str, value: Any, rule: Rule) -> None:
         raise Refused(f"{key} must be {rule.wanted}, not {given}.")
 
 
-def _check_values(config: Config) -> None:
+def _complete_early_stop(config: Config) -> None:
+    """An experiment may set only some of its keys."""
     if config.get("early_stop"):
-        config["early_stop"] = {"mode": None, "patience": 3, "min_delta": 0.0} | config[
-            "early_stop"
-        ]
-        stop = config["early_stop"]
-        stop["monitor"] = stop.get("monitor", "val/loss")
+        stop = config["early_stop"] = schema.EARLY_STOP_DEFAULTS | config["early_stop"]
         stop["mode"] = stop["mode"] or _default_mode("early_stop", stop["monitor"])
+
+
+def _check_values(config: Config) -> None:
     flat = flatten(config)
     for key, rule in (schema.COMMON | schema.EVAL_ONLY).items():
         if key in flat:
@@ -84,7 +84,7 @@ def _check_values(config: Config) -> None:
         elif key in schema.REQUIRED:
             raise Refused(f"The config has no {key}. Set it: +{key}=...")
     for key, value in flat.items():
-        if redact(json.dumps(value, default=str)) != json.dumps(value, default=str):
+        if holds_key(repr(value)):
             raise Refused(f"{key} holds the W&B API key, and the config is stored. Take it out.")
     if not (config["trainer"]["max_steps"] or config["trainer"]["max_epochs"]):
         raise Refused("The run has no length. Set trainer.max_epochs or trainer.max_steps.")
@@ -114,7 +114,7 @@ def _check_paths(config: Config) -> None:
         value = data.get(name)
         absent = isinstance(value, str) and value.startswith("/") and not Path(value).exists()
         if absent and not data.get("download"):
-            hint = " To download into a new folder, create it first." * ("mirror" in data)
+            hint = " To download into a new folder, create it first." if "mirror" in data else ""
             raise Refused(f"data.{name} {value} does not exist. Check the path.{hint}")
     resuming = config["run_dir"] and RunFolder(config["run_dir"]).saved()
     if config["init_from"] and not resuming and "ckpt" not in config:

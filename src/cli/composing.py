@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from .. import config as configs
 from ..config import Config, flatten
-from ..utils.errors import Refused, did_you_mean
+from ..utils.errors import Refused, did_you_mean, first_line
 from ..utils.project import ROOT
 from . import schema
 from .checks import missing_header, unknown_key
@@ -115,9 +115,8 @@ class Composer:
         plain: Any = OmegaConf.to_container(self.compose([]))
         chosen: Any = OmegaConf.to_container(self.compose(groups))
         # Keys that came after the run was stored get their defaults.
-        defaults = {
-            k: v for k, v in plain.items() if k not in (*schema.TARGET_SECTIONS, "early_stop")
-        }
+        stored_whole = (*schema.TARGET_SECTIONS, "early_stop")
+        defaults = {key: value for key, value in plain.items() if key not in stored_whole}
         for name in ("logger", "launcher"):
             if stored[name]["kind"] != plain[name]["kind"]:
                 del defaults[name]
@@ -146,10 +145,9 @@ class Composer:
         except MissingConfigException as error:
             group, _, name = str(error.missing_cfg_file).rpartition("/")
             options = error.options or []
-            choices = f"{did_you_mean(name, options)} There are: {', '.join(options)}." * bool(
-                options
-            )
-            raise Refused(f"There is no {group or 'config'} named {name}.{choices}") from None
+            missing = f"There is no {group or 'config'} named {name}.{did_you_mean(name, options)}"
+            choices = f" There are: {', '.join(options)}." if options else ""
+            raise Refused(missing + choices) from None
         except (yaml.YAMLError, UnicodeError) as error:
             raise Refused(f"A config file is not valid YAML in UTF-8: {error}") from None
         except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
@@ -163,7 +161,7 @@ class Composer:
                 return missing_header(group)
         found = re.match(r"Could not override '([^']+)'.\nTo append to your config use", str(error))
         if found is None:
-            cause = f"\n{str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+            cause = f"\n{first_line(error.__cause__)}" if error.__cause__ else ""
             return Refused(f"{error}{cause}".strip())
         key = found[1]
         if key.startswith("early_stop."):
@@ -174,13 +172,10 @@ class Composer:
         elif key in schema.COMMON and key.partition(".")[0] in ("logger", "launcher"):
             return Refused(f"{key} does not belong to the chosen {key.partition('.')[0]}=.")
         if not keys:
-            groups = [
-                each for each in overrides if self.is_group(each) and not each.is_sweep_override()
-            ]
+            groups = [o for o in overrides if self.is_group(o) and not o.is_sweep_override()]
             keys = list(flatten(OmegaConf.to_container(self.compose(groups))))  # type: ignore[arg-type]
-        refusal = unknown_key(
-            key, dict.fromkeys([*keys, *schema.COMMON, *self.loader.list_groups("")])
-        )
+        known = dict.fromkeys([*keys, *schema.COMMON, *self.loader.list_groups("")])
+        refusal = unknown_key(key, known)
         if key.partition(".")[0] in (*schema.TARGET_SECTIONS, schema.FREE_SECTION):
             return Refused(f"{refusal} To add a key that the YAML file lacks, write +{key}=...")
         return refusal

@@ -2,22 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
 from .. import config as configs
 from ..config import Config
+from ..jobs.request import Request
 from ..launch import placement
 from ..utils.errors import Refused
 from ..utils.run_folder import RunFolder, find_checkpoint
 from . import checks
 from .composing import Composer, given
 from .targets import check_targets
-
-if TYPE_CHECKING:
-    from ..jobs.job import Request
 
 
 def training_config(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
@@ -69,14 +66,21 @@ def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> Dict
     return node
 
 
-def make(kind: str, node: DictConfig, command: str, resume_command: str = "resume={}") -> "Request":
+def make(kind: str, node: DictConfig, command: str, resume_command: str = "resume={}") -> Request:
     """Runs every check that needs no rank, the cheapest first."""
     config: Config = checks.checked(node)
     if kind == "check":
         config = {section: config[section] for section in ("trainer", "launcher")}
     else:
         check_targets(config)
-    from ..jobs.job import Request
     from ..launch.start import prepare
 
     return prepare(Request(kind, config, command, resume_command))
+
+
+def submitted(file: Path) -> Request:
+    """Inside a SLURM job: the request that was checked and queued on the login node."""
+    from ..launch import slurm
+    from ..launch.start import prepare
+
+    return prepare(slurm.queued_request(file))

@@ -85,14 +85,9 @@ COMMON: dict[str, Rule] = {
         lambda v: isinstance(v, list) and len(v) > 1 and all(map(FRACTION.accepts, v)),
     ),
 }
-REQUIRED = [
-    *(
-        key
-        for key in COMMON
-        if "." not in key or key.startswith(("trainer.", "checkpoint.", "data."))
-    ),
-    *("logger.kind", "launcher.kind"),
-]
+_IN_EVERY_RUN = ("trainer.", "checkpoint.", "data.", "logger.kind", "launcher.kind")
+REQUIRED = [key for key in COMMON if "." not in key or key.startswith(_IN_EVERY_RUN)]
+EARLY_STOP_DEFAULTS = {"monitor": "val/loss", "mode": None, "patience": 3, "min_delta": 0.0}
 EVAL_ONLY: dict[str, Rule] = {"ckpt": TEXT, "split": TEXT | NULL}
 
 TARGET_SECTIONS = ("data", "model", "task", "optimizer", "schedule")  # checked by their signatures

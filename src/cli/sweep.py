@@ -5,24 +5,23 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 
+from ..jobs.request import Request
 from ..launch import naming, placement
 from ..report import sweep_table
-from ..utils import signals
+from ..utils import imports, signals
 from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import complain, say
-from ..utils.run_folder import DONE, RunFolder
+from ..utils.run_folder import RunFolder
 from . import requests
 from .composing import Composer, given, lines, parse
-
-if TYPE_CHECKING:
-    from ..jobs.job import Request
 
 TRIAL_LIMIT = 1000
 
@@ -85,10 +84,7 @@ class Sweep:
                 if not each.is_discrete_sweep():
                     raise Refused(f"{each.input_line} is a range to search. Add sweep=optuna.")
                 swept.append(each.get_key_element())
-                count *= sum(
-                    1
-                    for _ in zip(each.sweep_string_iterator(), range(TRIAL_LIMIT + 1), strict=False)
-                )
+                count *= len(list(islice(each.sweep_string_iterator(), TRIAL_LIMIT + 1)))
         if count > TRIAL_LIMIT:
             raise Refused(
                 f"This sweep has over {TRIAL_LIMIT} trials, which is the limit. Split it."
@@ -106,9 +102,7 @@ class Sweep:
         for number, request in enumerate(waiting, 1):
             self.try_out(request, f"{number}/{len(waiting)}")
 
-    def prepare(
-        self, texts: Sequence[str], swept: Sequence[str]
-    ) -> tuple["Request", dict[str, Any]]:
+    def prepare(self, texts: Sequence[str], swept: Sequence[str]) -> tuple[Request, dict[str, Any]]:
         """Checks one trial, and returns it with the values that set it apart."""
         overrides = parse(texts)
         values = {o.key_or_group: o.value() for o in overrides if o.get_key_element() in swept}
@@ -117,14 +111,15 @@ class Sweep:
             node.run_dir = str(self.folder / _name(values))
             if "group" in node.logger and node.logger.group is None:
                 node.logger.group = self.folder.name
-            request = requests.make("train", node, self.command)
+            with imports.heavy():
+                request = requests.make("train", node, self.command)
             self._rehearse(request)
         except Refused as error:
             which = " ".join(lines([o for o in overrides if o.key_or_group in values]))
             raise Refused(f"In the trial {which}: {error}") from None
         return replace(request, resume_command=""), values
 
-    def _rehearse(self, request: "Request") -> None:
+    def _rehearse(self, request: Request) -> None:
         from ..jobs.preparation import rehearse
 
         config = request.config
@@ -135,12 +130,12 @@ class Sweep:
             self._rehearsed.add(set_up)
             rehearse(config)
 
-    def enrol(self, request: "Request", values: dict[str, Any]) -> None:
+    def enrol(self, request: Request, values: dict[str, Any]) -> None:
         sweep_table.note(
             self.folder, Path(request.config["run_dir"]).name, overrides=values, error=None
         )
 
-    def try_out(self, request: "Request", label: str) -> float | None:
+    def try_out(self, request: Request, label: str) -> float | None:
         """Runs one trial, and returns its best validation score."""
         from ..launch.start import start
 
@@ -153,12 +148,10 @@ class Sweep:
             self.failed.append(folder.path.name)
             sweep_table.note(self.folder, folder.path.name, error=str(error))
         signals.stop_deferring()
-        summary = folder.read_summary()
-        return (
-            summary["best"]["value"] if summary.get("status") in DONE and summary["best"] else None
-        )
+        best = sweep_table.final_best(folder)
+        return best["value"] if best else None
 
-    def _submit(self, trials: Sequence["Request"]) -> None:
+    def _submit(self, trials: Sequence[Request]) -> None:
         from ..jobs.resuming import inspect
         from ..launch import slurm
 

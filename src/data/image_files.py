@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..utils import files
-from ..utils.errors import Refused, RunFailed
+from ..utils.errors import Refused, RunFailed, first_few
 from ..utils.project import cache_folder
 from .images import to_float
 
@@ -45,10 +45,8 @@ class ImageFiles(Dataset):
         # The largest part with the wanted proportions: in the middle, or smaller and anywhere.
         zoom, across, down, mirror = torch.rand(4).tolist() if self.augment else (0, 0.5, 0.5, 1)
         scale = min(image.width / self.size[0], image.height / self.size[1]) * (1 - 0.25 * zoom)
-        width, height = (
-            min(self.size[0] * scale, image.width),
-            min(self.size[1] * scale, image.height),
-        )
+        width = min(self.size[0] * scale, image.width)
+        height = min(self.size[1] * scale, image.height)
         left, top = (image.width - width) * across, (image.height - height) * down
         box = left, top, min(left + width, image.width), min(top + height, image.height)
         image = image.resize(self.size, Image.Resampling.BILINEAR, box)
@@ -59,9 +57,8 @@ class ImageFiles(Dataset):
 
 def _open(path: Path, mode: str, size: tuple[int, int]) -> Image.Image:
     with Image.open(path) as file:
-        file.draft(
-            None, (2 * max(size),) * 2
-        )  # a large JPEG decodes much faster at a part of its size
+        # A large JPEG decodes much faster at a part of its size.
+        file.draft(None, (2 * max(size),) * 2)
         image = ImageOps.exif_transpose(file)
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -92,7 +89,7 @@ def check_readable(root: Path, paths: Sequence[str]) -> str:
         with files.one_at_a_time(cache), ThreadPoolExecutor() as pool:
             unchecked = () if (cache / fingerprint).exists() else paths
             if bad := [path for path in pool.map(problem, unchecked) if path]:
-                listed = "\n  ".join(bad[:10] + [f"and {len(bad) - 10} more"] * (len(bad) > 10))
-                raise Refused(f"These images cannot be read. Replace or delete them:\n  {listed}")
+                listed = first_few(bad)
+                raise Refused(f"These images cannot be read. Replace or delete them:{listed}")
             (cache / fingerprint).touch()
     return fingerprint

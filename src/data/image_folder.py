@@ -45,17 +45,14 @@ def image_folder(
     paths = [entry.path for entry in entries]
     fingerprint = check_readable(folder, paths) + splitting.fingerprint(targets[None])
     plain = ImageFiles(folder, paths, targets, shape, augment=False)
+    augmented = ImageFiles(folder, paths, targets, shape, augment=augment and not trained_on)
 
     parts = _parts(entries, targets, val_fraction, test_fraction, folds, fold)
     splits: dict[str, Split] = {}
     for name, indices in parts.items():
         training = name == "train"
         weights = splitting.class_weights(targets[indices]) if training and balanced else None
-        splits[name] = IndexedSplit(plain, indices, weights=weights)
-        if training and augment and not trained_on:
-            splits[name] = IndexedSplit(
-                ImageFiles(folder, paths, targets, shape, True), indices, weights=weights
-            )
+        splits[name] = IndexedSplit(augmented if training else plain, indices, weights=weights)
         splits[name].paths = [paths[index] for index in indices]
     info = {"input_shape": list(shape), "classes": list(classes), "num_classes": len(classes)}
     return Data(splits, info, fingerprint)
@@ -82,10 +79,8 @@ def _parts(
     if len(train) and not len(test):
         train, test = (train[part] for part in splitting.cut(targets[train], test_fraction))
     if len(train) and not len(val):
-        train, val = (
-            train[part]
-            for part in splitting.train_and_val(targets[train], val_fraction, folds, fold)
-        )
+        kept, held = splitting.train_and_val(targets[train], val_fraction, folds, fold)
+        train, val = train[kept], train[held]
     parts = {"train": train, "val": np.sort(val), "test": np.sort(test)}
     if not any(entry.split for entry in entries):
         parts["all"] = everything

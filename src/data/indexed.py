@@ -35,9 +35,8 @@ class IndexedSplit(Split):
                 samples = list(enumerate(batch.tolist(), step * plan.batch_size))
                 yield [samples[share] for share in plan.shares()]
 
-        return load(
-            _Reader(self, ("train", plan.seed), plan.rank), requests(), plan, plan.num_workers
-        )
+        reader = _Reader(self, ("train", plan.seed), plan.rank)
+        return load(reader, requests(), plan, plan.num_workers)
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         requests = [[[(i, i) for i in batch]] for batch in plan.eval_indices(self.size)]

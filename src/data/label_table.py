@@ -11,19 +11,11 @@ from .image_listing import SPLITS, Entry, images_under
 
 COLUMNS = {  # in order of preference
     "path": (
-        "path",
-        "filepath",
-        "imagepath",
-        "filename",
-        "file",
-        "imagename",
-        "image",
-        "imageid",
-        "id",
+        "path", "filepath", "imagepath", "filename", "file", "imagename", "image", "imageid", "id",
     ),
     "label": ("label", "class", "classname", "category", "target"),
     "split": ("split", "subset", "set"),
-}
+}  # fmt: skip
 HEADER_ROWS = 30  # a title and notes may stand above the header
 
 
@@ -52,9 +44,8 @@ def from_table(root: Path, table: Path) -> list[Entry]:
         matches = files.get(_key(cells["path"], root), [])
         matches = [path for path in matches if path == cells["path"]] or matches
         if len(matches) != 1:
-            problem = (
-                f"could be {' or '.join(matches[:2])}" if matches else f"is no image in {root}"
-            )
+            either = " or ".join(matches[:2])
+            problem = f"could be {either}" if matches else f"is no image in {root}"
             raise Refused(f"{where}: {cells['path']!r} {problem}. Correct or delete that row.")
         if "split" in cells and cells["split"].lower() not in SPLITS:
             raise Refused(f"{where}: the split is {cells['split']!r}. Write train, val or test.")
@@ -92,9 +83,8 @@ def _by_any_name(root: Path) -> dict[str, list[str]]:
     exact = set(files)
     for path in paths:
         pure = PurePosixPath(path)
-        for alias in {
-            _key(name, root) for name in (pure.name, pure.stem, str(pure.with_suffix("")))
-        } - exact:
+        aliases = {_key(name, root) for name in (pure.name, pure.stem, str(pure.with_suffix("")))}
+        for alias in aliases - exact:
             files[alias].append(path)
     return files
 

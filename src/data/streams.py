@@ -28,8 +28,8 @@ class StreamSplit(Split):
 
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
         shares = plan.shares()
-        first, size = (shares[0].start, shares[-1].stop - shares[0].start)
-        first, size = (first, size) if self.sharded else (0, plan.batch_size)
+        # The places in the global batch that this rank draws.
+        first, end = (shares[0].start, shares[-1].stop) if self.sharded else (0, plan.batch_size)
 
         def batches() -> Iterator[list[Batch]]:
             # The loader takes its workers' batches in turn, and always begins with worker 0.
@@ -39,7 +39,7 @@ class StreamSplit(Split):
             for step in count(worker, workers):
                 seed = ("stream", plan.seed, step, plan.rank * self.sharded)
                 seeding.seed_all(*seed)
-                drawn = list(islice(samples, size))
+                drawn = list(islice(samples, end - first))
                 if step >= start - start % workers:
                     parts = (range(share.start - first, share.stop - first) for share in shares)
                     yield [self._batch(drawn, part, seed) for part in parts]
@@ -88,9 +88,10 @@ class StreamSplit(Split):
 
     def _batch(self, drawn: list[Any], places: range, seed: tuple) -> Batch:
         samples = [drawn[place] for place in places]
-        for number, place in enumerate(places if self.transform else ()):
-            seeding.seed_all(*seed, place)
-            samples[number] = self.transform(samples[number])  # type: ignore[misc]
+        if self.transform is not None:
+            for number, place in enumerate(places):
+                seeding.seed_all(*seed, place)
+                samples[number] = self.transform(samples[number])
         return self.collate(samples)
 
 

@@ -68,23 +68,18 @@ class TensorSplit(Split):
         else:
             inputs = self.augment(self.tensors[0].index_select(0, indices.flatten()))
             inputs = inputs.unflatten(0, indices.shape)[:, own].flatten(0, 1)
-        columns = [
-            self._converted(inputs),
-            *(t.index_select(0, own_indices) for t in self.tensors[1:]),
-        ]
+        rest = [tensor.index_select(0, own_indices) for tensor in self.tensors[1:]]
+        columns = [self._converted(inputs), *rest]
         sizes = [share.stop - share.start for share in shares] * len(indices)
         batches = list(zip(*(column.split(sizes) for column in columns), strict=True))
-        return (
-            batches[first : first + len(shares)] for first in range(0, len(batches), len(shares))
-        )
+        per_step = len(shares)
+        return (batches[first : first + per_step] for first in range(0, len(batches), per_step))
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         self._move(plan.device)
         for indices in plan.eval_indices(self.size):
             # Copies, in case a task changes its batch in place.
-            inputs, *rest = (
-                tensor[indices.start : indices.stop].clone() for tensor in self.tensors
-            )
+            inputs, *rest = (t[indices.start : indices.stop].clone() for t in self.tensors)
             yield len(indices), (self._converted(inputs), *rest)
 
     def _converted(self, inputs: Tensor) -> Tensor:

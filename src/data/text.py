@@ -35,9 +35,8 @@ class Windows(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         start = index * self.context
         if self.jitter:  # so that every epoch cuts the text anew
-            start = min(
-                start + np.random.randint(self.context), len(self.tokens) - self.context - 1
-            )
+            last_start = len(self.tokens) - self.context - 1
+            start = min(start + np.random.randint(self.context), last_start)
         window = np.full(self.context + 1, PADDING)
         piece = self.tokens[start : start + self.context + 1]
         window[: len(piece)] = piece
@@ -69,9 +68,8 @@ def text(
         name: IndexedSplit(Windows(part, context, jitter=name == "train" and not trained_on))
         for name, part in parts.items()
     }
-    return Data(
-        splits, {"vocabulary": facts["vocabulary"], "context": context}, facts["fingerprint"]
-    )
+    info = {"vocabulary": facts["vocabulary"], "context": context}
+    return Data(splits, info, facts["fingerprint"])
 
 
 def _encoded(path: Path, known: str | None) -> tuple[np.ndarray, dict[str, str]]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..utils import distributed, seeding
-from ..utils.errors import RunFailed
+from ..utils.errors import RunFailed, first_line
 from ..utils.logging.console import say
 from ..utils.metrics import Mean
 from .data import Batch
@@ -57,16 +57,13 @@ class Graphed:
         found = [self.obstacle]
         for warning in caught:
             if "called a synchronizing" in str(warning.message):
-                found.append(
-                    f"it waits for the GPU at {Path(warning.filename).name}:{warning.lineno}"
-                )
+                line = f"{Path(warning.filename).name}:{warning.lineno}"
+                found.append(f"it waits for the GPU at {line}")
         found += [change for change, value in after.items() if before.get(change) != value]
         if any(isinstance(x, Tensor) and not x.is_cuda for x in tree_flatten(batches)[0]):
             found.append("its batch holds a tensor on the CPU")
 
-        obstacles = [
-            obstacle for rank in distributed.from_all(found) for obstacle in rank if obstacle
-        ]
+        obstacles = [each for rank in distributed.from_all(found) for each in rank if each]
         obstacle = obstacles[0] if obstacles else self._capture(batches)
         if obstacle:
             say(f"The step runs eagerly, not as a CUDA graph, because {obstacle}.")
@@ -103,7 +100,7 @@ class Graphed:
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self.outputs = self.eager(tree_unflatten(self.inputs, layout))
         except RuntimeError as error:
-            cause = str(error.__context__ or error).partition("\n")[0]
+            cause = first_line(error.__context__ or error)
             if distributed.connected():  # DDP was left in the middle of a pass
                 raise RunFailed(
                     f"Set trainer.cuda_graph=false: the capture failed ({cause})."

@@ -30,9 +30,7 @@ class Learner:
     ) -> None:
         self.task, self.total, self.plan = task.train(), total, plan
         distributed.groups.accumulating = plan.accumulate > 1
-        distributed.copy_from_first(
-            [tensor.data for tensor in (*task.parameters(), *_buffers(task))]
-        )
+        distributed.copy_from_first([t.data for t in (*task.parameters(), *_buffers(task))])
         phases = task.phases()
         self.updates: dict[str, Update] = {}
         for number, phase in enumerate(phases):

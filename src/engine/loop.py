@@ -52,6 +52,7 @@ def train(
             state.step += 1
             state.owes_validation = timetable.validates(state.step)
 
+        # Most steps end here.
         logs = timetable.logs(state.step) or state.owes_validation
         saves = timetable.saves(state.step)
         if not (logs or saves or state.step >= poll.next_step):

@@ -36,6 +36,7 @@ class Task(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = model
+        self.register_buffer("steps_done", torch.tensor(0), persistent=False)
 
     def loss(self, batch: Batch) -> Loss:
         raise NotImplementedError(f"{type(self).__name__} needs a loss(batch) method.")

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ..utils import distributed
-from ..utils.errors import RunFailed
 from ..utils.metrics import Mean
 from .data import Batch, Plan
+from .objective import Objective, as_means, check_synced, wrap
 from .schedules import Schedule
 from .task import Loss, OptimizerFactory
 
@@ -33,38 +32,6 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     if dtype == torch.float32:
         return nullcontext()
     return torch.autocast(device.type, dtype, cache_enabled=False)  # a graph cannot hold the cache
-
-
-class Objective(nn.Module):
-    """What DDP wraps. The loss must run inside `forward`, or the ranks would drift apart.
-
-    The right gradient is the sum of all totals' gradients over the sum of all counts. The counts
-    ride along as the gradient of `counter`, so they need no collective of their own.
-    """
-
-    def __init__(self, loss: Callable, weights: list[nn.Parameter], scale: Callable, plan: Plan):
-        super().__init__()
-        self.weights = nn.ParameterList(weights)
-        self.counter = nn.Parameter(torch.zeros((), device=plan.device))
-        self.loss: list[Callable] = [loss]  # in a list, so that it never becomes a submodule
-        self.scale, self.unit = scale, 1 / plan.batch_size
-
-    def forward(self, batch: Batch, dry_run: bool = False) -> tuple[Tensor, dict[str, Mean]]:
-        if dry_run:
-            return sum((weight.sum() for weight in self.weights), self.counter) * 0, {}
-        means = as_means(self.loss[0](batch))
-        total, count = means["loss"].total, means["loss"].detach().count
-        return self.scale(total * self.unit) + self.counter * (count * self.unit), means
-
-
-def as_means(loss: Loss) -> dict[str, Mean]:
-    means = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
-    if "loss" not in means or not all(isinstance(mean, Mean) for mean in means.values()):
-        raise RunFailed(
-            'A loss must return a Mean, or a dict of them that holds "loss". '
-            'Use Mean.of(values), with a value for each sample (reduction="none").'
-        )
-    return means
 
 
 class Update:
@@ -92,24 +59,12 @@ class Update:
         self.scaler = torch.GradScaler(plan.device.type, enabled=settings.dtype == torch.float16)
         self.loss = torch.compile(loss) if settings.compile else loss
         self.objective = Objective(self.loss, self.weights, self.scaler.scale, plan)
-        self.ddp = self._wrap(self.objective) if distributed.connected() else None
+        self.ddp = None
+        if distributed.connected():
+            self.ddp = wrap(self.objective, settings.find_unused_parameters)
         self.counted = self.ddp is not None or plan.accumulate > 1 or self.scaler.is_enabled()
         # With several phases, one phase's loss must leave no gradient on another's weights.
         self.inputs = list(self.objective.parameters()) if shares_task else None
-
-    def _wrap(self, objective: Objective) -> DistributedDataParallel:
-        ddp = DistributedDataParallel(
-            objective,
-            process_group=distributed.groups.gradients,
-            gradient_as_bucket_view=True,
-            find_unused_parameters=self.settings.find_unused_parameters,
-        )
-        # DDP lays its buckets out anew after its first pass, which changes the order of the sums.
-        # Getting that over with here gives a resumed run the bits of an unbroken one.
-        for _ in range(2):
-            ddp(None, dry_run=True)[0].backward()
-            objective.zero_grad()
-        return ddp
 
     def set_rate(self, steps_done: int, total: int) -> None:
         factor = self.schedule.factor(steps_done, total)
@@ -129,7 +84,7 @@ class Update:
                 logged.append(self._backward(batch))
         logged.append(self._backward(batches[-1]))
         if self.ddp:
-            _check_synced(self.ddp)
+            check_synced(self.ddp)
 
         if (count := self.objective.counter.grad) is not None:
             gradients = [weight.grad for weight in self.weights if weight.grad is not None]
@@ -184,13 +139,3 @@ def _give_momentum_a_start(optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:
             for weight in group["params"] if group["momentum"] else ():
                 optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
-
-
-def _check_synced(ddp: DistributedDataParallel) -> None:
-    try:
-        ddp._check_reducer_finalized()
-    except RuntimeError:
-        raise RunFailed(
-            "Some parameters got no gradient in this step, so the ranks cannot sync. "
-            "Set trainer.find_unused_parameters=true, or freeze them."
-        ) from None

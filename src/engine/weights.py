@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..utils.errors import Refused
+from ..utils.errors import Refused, first_few
 from .task import Task
 
 PREFIX = "model."
@@ -22,10 +22,8 @@ def of(task: Task) -> dict[str, dict[str, Any]]:
 def restore(task: Task, saved: Mapping[str, Any]) -> None:
     state = {PREFIX + name: value for name, value in saved["model"].items()} | saved["task"]
     if problems := misfits(task.state_dict(), state):
-        raise Refused(
-            "The checkpoint does not fit the model that this code builds:\n  "
-            + "\n  ".join(list(problems.values())[:8])
-        )
+        listed = first_few(list(problems.values()))
+        raise Refused(f"The checkpoint does not fit the model that this code builds:{listed}")
     task.load_state_dict(state)
     task.steps_done.fill_(saved["step"])
 

@@ -29,10 +29,11 @@ class Claim:
         shutil.rmtree(self.folder.live, ignore_errors=True)
         self.folder.unlock()
 
-    def undo(self) -> None:
-        """Removes the run's files that have appeared since the claim, and no one else's."""
-        own = {path for name in RunFolder.NAMES for path in self.folder.path.glob(name)}
-        for path in own - self.found:
+    def undo_if_new(self) -> None:
+        """Removes a run that began with this claim and saved nothing, and no one else's files."""
+        if self.folder.record in self.found or self.folder.saved():
+            return
+        for path in self.folder.own_paths() - self.found:
             shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
         self.remove_folder()
 

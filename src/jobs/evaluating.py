@@ -27,7 +27,7 @@ SOURCE_KEYS = ("_target_", "root", "labels", "train")  # of `data`: they say whe
 
 def check_output(folder: RunFolder) -> None:
     """An earlier evaluation may be replaced. Nothing else may."""
-    taken = (folder.record, folder.summary, folder.config, folder.path / "predictions.csv")
+    taken = (folder.record, folder.summary, folder.config, folder.predictions)
     if folder.path.is_file() or (
         any(path.exists() for path in taken) and "checkpoint" not in folder.read_summary()
     ):
@@ -43,7 +43,7 @@ class Evaluating(Job):
         check_output(folder)
         self.folder = folder
         with activity.slow("building the data and the model"):
-            saved = checkpoint_file.read(Path(config["ckpt"]), verify=self.first)
+            saved = checkpoint_file.read(Path(config["ckpt"]), verify=False)  # done before launch
             data = build.data(config, saved["data"]["info"])
             _check_classes(saved["data"]["info"], data.info)
             name = _choose_split(config, saved, data)
@@ -52,7 +52,7 @@ class Evaluating(Job):
         if len(set(distributed.from_all(saved["step"]))) > 1:
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
         say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
-        split, dtype = data.splits[name], build.DTYPES[build.precision(config, self.device)]
+        split, dtype = data.splits[name], build.dtype(config, self.device)
         if limit := config["trainer"]["eval_samples"]:
             warn(f"Only the first {limit} samples count. For all, set trainer.eval_samples=null.")
         # New data has no splits of its own: all of it is held out, so it is a test set.
@@ -62,7 +62,7 @@ class Evaluating(Job):
 
         def write() -> None:
             self._write(folder, scores, saved["step"])
-            _write_predictions(folder.path / "predictions.csv", task, split, scores, name)
+            _write_predictions(folder.predictions, task, split, scores, name)
             say(f"  {name}  {narration.scores(scores.metrics, name)}")
             say(f"  summary.json and predictions.csv are in {short(folder.path)}")
 
@@ -111,7 +111,8 @@ def _choose_split(config: configs.Config, saved: Mapping[str, Any], data: Data) 
             )
         warn("The data has changed since training, so the scores may differ from the run's.")
     new = elsewhere and (other or not data.fingerprint)
-    wishes = [config["split"]] if config["split"] else [*["all"] * new, "test", "val"]
+    defaults = ["all", "test", "val"] if new else ["test", "val"]
+    wishes = [config["split"]] if config["split"] else defaults
     for name in wishes:
         if name in data.splits and data.splits[name].size != 0:
             return name

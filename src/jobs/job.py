@@ -1,33 +1,21 @@
-"""What a launcher asks of the ranks."""
+"""What training, evaluating and checking have in common."""
 
 import os
 import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 
 import torch
 
-from ..config import Config
 from ..utils import distributed, seeding
 from ..utils.errors import Ending
-
-
-@dataclass(frozen=True)
-class Request:
-    """Plain data: no model or dataset ever travels to a rank."""
-
-    kind: str  # "train", "eval" or "check"
-    config: Config
-    command: str = ""  # as the user gave it
-    resume_command: str = "resume={}"  # the run's folder goes between the braces
+from .request import Request
 
 
 class Job:
     def __init__(self, request: Request, device: torch.device) -> None:
         self.request, self.config, self.device = request, request.config, device
-        self.first = distributed.rank() == 0
 
     def run(self) -> str | None:
         """Returns the folder that holds the results."""
@@ -54,10 +42,9 @@ def torch_settings(device: torch.device, deterministic: bool) -> Iterator[None]:
             torch.use_deterministic_algorithms(True)
             undo.callback(torch.use_deterministic_algorithms, False)
         if device.type == "cuda":
-            undo.callback(
-                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
-            )
-            torch.backends.cudnn.benchmark = not deterministic
+            cudnn = torch.backends.cudnn
+            undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = not deterministic
             torch.cuda.set_device(device)
             # No graph can be captured on the default stream, and DDP keeps its first stream.
             undo.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))

@@ -1,42 +1,23 @@
-"""What a run tells its user, and where its metrics go."""
+"""What a run tells its user."""
 
 import shlex
 import signal
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
-
-import torch
 
 from .. import build
 from ..config import Config, quoted
-from ..engine.data import Data
 from ..engine.state import State
 from ..engine.stopping import News
-from ..engine.task import Task
 from ..utils.logging.console import number, say, short, warn
-from ..utils.logging.folder import Folder
-from ..utils.logging.logger import Logger, Output
-from ..utils.logging.tensorboard import TensorBoard
-from ..utils.logging.terminal import Terminal
-from ..utils.logging.wandb import Wandb
 from ..utils.rules import usual_mode
 from ..utils.run_folder import RunFolder
+from .preparation import Parts
 from .resuming import Changes, listed
 
 
-def logger(config: Config, folder: RunFolder, run_id: str, step: int, total: int) -> Logger:
-    trackers: dict[str, Callable[[], Output]] = {
-        "wandb": partial(Wandb, folder.path, run_id, config),
-        "tensorboard": partial(TensorBoard, folder.path, step + 1),
-    }
-    outputs = [Folder(folder), Terminal(step, total, config["data"]["batch_size"])]
-    return Logger(outputs, trackers.get(config["logger"]["kind"]))
-
-
-def opening(
-    config: Config, ranks: str, task: Task, data: Data, total: int, device: torch.device
-) -> None:
+def opening(config: Config, ranks: str, parts: Parts) -> None:
+    model, total, device = parts.task.model, parts.timetable.total, parts.plan.device
     if config["trainer"]["device"] == "auto" and device.type == "cpu":
         warn(f"NO GPU: CUDA is not available here, so this runs on {ranks}.")
     for name in ("early_stop", "checkpoint", "schedule"):
@@ -44,14 +25,14 @@ def opening(
         if mode and usual_mode(monitor) not in (None, mode):
             worst = "lowest" if mode == "min" else "highest"
             warn(f"{name}.mode is {mode}, so the {worst} {monitor} counts as best. Is that meant?")
-    parameters = sum(weight.numel() for weight in task.model.parameters())
+    parameters = sum(weight.numel() for weight in model.parameters())
     sizes = (
         f"{'a stream of' if split.size is None else format(split.size, ',')} {name}"
-        for name, split in data.splits.items()
+        for name, split in parts.data.splits.items()
         if name != "all"
     )
     say(f"Run {short(Path(config['run_dir']))}")
-    say(f"{type(task.model).__name__} with {parameters:,} parameters; {', '.join(sizes)} samples")
+    say(f"{type(model).__name__} with {parameters:,} parameters; {', '.join(sizes)} samples")
     batch_size, precision = config["data"]["batch_size"], build.precision(config, device)
     say(f"{total:,} steps of {batch_size} samples on {ranks}, in {precision}")
 

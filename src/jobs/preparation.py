@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,16 +14,48 @@ from ..data.overfit import one_batch
 from ..engine import weights
 from ..engine.data import Data, Plan, Split
 from ..engine.evaluation import evaluate, evaluating
+from ..engine.learner import Learner
 from ..engine.loop import Timetable
+from ..engine.state import State
 from ..engine.task import Task
 from ..engine.update import autocast
 from ..utils import checkpoint_file, distributed
-from ..utils.errors import Refused, RunFailed, did_you_mean
+from ..utils.errors import Refused, RunFailed, did_you_mean, first_few
 from ..utils.logging.console import say, warn
 from ..utils.metrics import Mean
 from ..utils.run_folder import find_checkpoint
 
 STREAM_VAL_EVERY = 1000  # a stream has no epochs
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the loop works on."""
+
+    data: Data
+    plan: Plan
+    timetable: Timetable
+    task: Task
+    learner: Learner
+    state: State
+
+
+def assemble(
+    config: Config, data: Data, device: torch.device, saved: Mapping[str, Any] | None
+) -> Parts:
+    """The parts of a new run, or of the one in the checkpoint `saved`."""
+    plan, timetable = build.plan(config, device), _timetable(config, data)
+    if saved:
+        task = build.task(config, data.info, device, restoring=True)
+    else:
+        task = _new_task(config, data, device)
+    learner = build.learner(config, task, timetable.total, plan)
+    state = build.state(config, learner)
+    if saved:
+        learner.load_state_dict(saved)
+        state.load_state_dict(saved)
+        learner.set_rates(state.step - 1)  # that step may still have to be logged
+    return Parts(data, plan, timetable, task, learner, state)
 
 
 def training_data(config: Config) -> Data:
@@ -44,7 +76,7 @@ def training_data(config: Config) -> Data:
     return data
 
 
-def timetable(config: Config, data: Data) -> Timetable:
+def _timetable(config: Config, data: Data) -> Timetable:
     trainer, size = config["trainer"], data.splits["train"].size
     epoch = STREAM_VAL_EVERY if size is None else size // config["data"]["batch_size"]
     return Timetable(
@@ -55,7 +87,7 @@ def timetable(config: Config, data: Data) -> Timetable:
     )
 
 
-def new_task(config: Config, data: Data, device: torch.device) -> Task:
+def _new_task(config: Config, data: Data, device: torch.device) -> Task:
     def initialise(model: nn.Module) -> None:
         if config["init_from"]:
             _load_what_fits(model, config["init_from"])
@@ -68,20 +100,20 @@ def _load_what_fits(model: nn.Module, source: str) -> None:
     saved = checkpoint_file.read(path)["model"]
     problems = weights.misfits(model.state_dict(), saved)
     fitting = {name: value for name, value in saved.items() if name not in problems}
-    listed = "\n  ".join([*list(problems.values())[:10], *["..."] * (len(problems) > 10)])
+    listed = first_few(list(problems.values()))
     if not any(name in fitting for name, _ in model.named_parameters()):
-        raise Refused(f"init_from: no weight in {path} fits this model:\n  {listed}")
+        raise Refused(f"init_from: no weight in {path} fits this model:{listed}")
     model.load_state_dict(fitting, strict=False)
     say(f"Starting from {len(fitting)} tensors of {path}.")
     if problems:
-        warn(f"These do not fit, and start fresh:\n  {listed}")
+        warn(f"These do not fit, and start fresh:{listed}")
 
 
 def check_monitors(config: Config, task: Task, val: Split, plan: Plan) -> None:
     """Evaluates one batch. Only a metric that `score` gives needs a whole validation."""
     sections = {name: config.get(name) or {} for name in ("early_stop", "schedule", "checkpoint")}
     monitors = {name: part["monitor"] for name, part in sections.items() if "monitor" in part}
-    dtype = build.DTYPES[build.precision(config, plan.device)]
+    dtype = build.dtype(config, plan.device)
 
     def averaged() -> list[str]:
         lone = replace(plan, world_size=1, num_workers=0)
@@ -111,7 +143,7 @@ def rehearse(config: Config) -> None:
         data = training_data(config)
         plan = build.lone_plan(config, cpu)
         plan = replace(plan, eval_samples=plan.eval_batch_size)
-        task = new_task(config, data, cpu)
+        task = _new_task(config, data, cpu)
         with suppress(RunFailed):  # `score` may need more than one batch
             check_monitors(config, task, data.splits["val"], plan)
     except Refused:

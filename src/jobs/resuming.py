@@ -142,9 +142,7 @@ def repair(folder: RunFolder, found: Survey, state: State) -> None:
         warn(f"{path} is damaged: cut short or altered. It was set aside as {aside.name}.")
     by_step = {step: path for path, step in found.steps.items()}
     if state.kept and state.kept[0] not in by_step:
-        warn(
-            f"The best checkpoint so far, of step {state.kept[0]}, is gone. A worse may follow it."
-        )
+        warn(f"The best checkpoint, of step {state.kept[0]}, is gone. A worse one may follow it.")
     state.keep_best_of(by_step)
     names = {step_file(step): by_step[step] for step in state.kept} | {LAST: found.newest}
     for name, source in names.items():

@@ -13,8 +13,9 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ..utils import files, signals
-from ..utils.errors import ENDINGS, Ending, RunFailed, exit_status, pack
+from ..jobs.request import Request
+from ..utils import files, imports, signals
+from ..utils.errors import ENDINGS, Ending, RunFailed, exit_status, first_line, pack
 from ..utils.logging.console import flush_streams
 
 
@@ -25,12 +26,13 @@ def main(exchange: Path) -> NoReturn:
         signal.signal(number, lambda number, _: files.write_text(exchange / "stop", str(number)))
     sys.path[:] = order["path"]
 
-    import torch._dynamo  # noqa: F401  (optimizers import it; forked ranks get it for free)
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+    with imports.heavy():
+        import torch._dynamo  # noqa: F401  (optimizers import it; forked ranks get it for free)
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    from . import rank  # noqa: F401
+        from . import rank  # noqa: F401
 
     for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)  # the ranks report their own errors
@@ -49,7 +51,7 @@ def main(exchange: Path) -> NoReturn:
         how = child.signal_name() if child.exitcode < 0 else f"exit status {child.exitcode}"
         failure = f"Rank {dead} died with no Python error ({how})."
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         failure = (
             f"The nodes could not meet at {config.rdzv_endpoint}: {cause}\nStart the same command "
             "on every node, each with its own launcher.node_rank, and check any firewall."
@@ -62,8 +64,8 @@ def main(exchange: Path) -> NoReturn:
 def _run_rank(exchange: Path, agent: int) -> None:
     signals.exit_with_parent(agent)
     faulthandler.enable()  # a crash in C code leaves a stack
-    from ..jobs.job import Request
-    from . import placement, rank
+    with imports.heavy():
+        from . import placement, rank
 
     def report(ending: Ending, _arose_here: bool) -> None:
         files.write_text(exchange / "ending.json", json.dumps(pack(ending)))

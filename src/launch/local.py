@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
-from ..jobs.job import Request
+from ..jobs.request import Request
 from ..utils import files, signals
 from ..utils.errors import Interrupted, Refused, RunFailed, unpack
 from ..utils.project import SOURCE

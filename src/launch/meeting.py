@@ -15,7 +15,7 @@ from datetime import timedelta
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from ..utils.errors import RunFailed
+from ..utils.errors import RunFailed, first_line
 from .placement import Seat, meeting_point
 
 SHORTEST_WAIT = 20.0  # seconds; ranks finish importing torch at different times
@@ -47,10 +47,8 @@ def meet(seat: Seat, timeout: float) -> Meeting:
     try:
         store = connect(hosts)
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise RunFailed(
-            f"Port {port} cannot be used ({cause}). Export another MASTER_PORT."
-        ) from None
+        problem = f"Port {port} cannot be used ({first_line(error)})."
+        raise RunFailed(f"{problem} Export another MASTER_PORT.") from None
     reached = socket.gethostbyname(address) if ":" not in address else address
     if seat.rank == 0:
         welcome = _welcome_all(store, seat.world_size, reached, timeout)
@@ -132,9 +130,7 @@ def _interface_towards(address: str) -> str | None:
         own = socket.inet_aton(probe.getsockname()[0])
         for _, name in socket.if_nameindex():
             with suppress(OSError):
-                if (
-                    fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24]
-                    == own
-                ):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if answer[20:24] == own:
                     return name
     return None

@@ -43,6 +43,11 @@ def find_seat() -> Seat | None:
     return None
 
 
+def restarted() -> bool:
+    """Whether SLURM or torchrun has started this job again."""
+    return any(int(os.environ.get(f"{by}_RESTART_COUNT", 0)) for by in ("SLURM", "TORCHELASTIC"))
+
+
 def exit_with_torchrun() -> None:
     """Its ranks would outlive a torchrun that is killed."""
     if find_seat() is not None and "TORCHELASTIC_RUN_ID" in os.environ:
@@ -98,11 +103,12 @@ def place(config: Config, seat: Seat | None) -> Config:
     trainer, launcher = config["trainer"], config["launcher"]["kind"]
     gpus, nodes = trainer["gpus"], trainer["nodes"]
     if seat is None and launcher == "slurm":  # the login node says nothing about the job's nodes
-        gpus, device = 1 if gpus == "auto" else gpus, "cpu" if trainer["device"] == "cpu" else ""
+        gpus, device = 1 if gpus == "auto" else gpus, trainer["device"]
     else:
         device = device_type(trainer["device"])
         gpus = _ranks_here(gpus, device) if seat is None else _ranks_of(seat, gpus, nodes, device)
-    nodes = seat.nodes if seat else 1 if nodes == "auto" else nodes
+    if nodes == "auto":
+        nodes = seat.nodes if seat else 1
 
     if seat is None and launcher == "local" and nodes > 1:
         raise Refused(
@@ -143,9 +149,8 @@ def _ranks_of(seat: Seat, gpus: int | str, nodes: int | str, device: str) -> int
 
 def _visible() -> str:
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return f"only {gpu_count()} GPUs are visible" + (
-        f" (CUDA_VISIBLE_DEVICES={mask})" if mask else ""
-    )
+    why = f" (CUDA_VISIBLE_DEVICES={mask})" if mask else ""
+    return f"only {gpu_count()} GPUs are visible{why}"
 
 
 def _check_ranks(config: Config, ranks: int, device: str) -> None:
@@ -154,10 +159,10 @@ def _check_ranks(config: Config, ranks: int, device: str) -> None:
         return
     batch_size, accumulate = config["data"]["batch_size"], trainer["accumulate"]
     if batch_size < ranks * accumulate:
-        parts = f"{ranks} ranks" + (f" times trainer.accumulate={accumulate}" * (accumulate > 1))
+        parts = f" times trainer.accumulate={accumulate}" if accumulate > 1 else ""
         raise Refused(
             f"data.batch_size={batch_size} is the batch of all ranks together, and is smaller "
-            f"than {parts}. Raise it to at least {ranks * accumulate}."
+            f"than {ranks} ranks{parts}. Raise it to at least {ranks * accumulate}."
         )
     if trainer["sync_batchnorm"] and device == "cpu" and ranks > 1:
         raise Refused(
@@ -169,9 +174,7 @@ def check_importable(config: Config) -> None:
     """New processes cannot see what a notebook cell or the calling script defines."""
     for key, target in flatten(config).items():
         if key.endswith("_target_") and target.startswith("__main__."):
-            where = (
-                Path(sys.argv[0]).name if hasattr(sys.modules["__main__"], "__file__") else "a cell"
-            )
+            where = Path(getattr(sys.modules["__main__"], "__file__", "a cell")).name
             raise Refused(
                 f"{target} is defined in {where}, which other processes cannot import. "
                 "Move it to a module and name that in _target_, or set trainer.gpus=1."

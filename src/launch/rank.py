@@ -10,7 +10,8 @@ from torch.distributed import PrefixStore
 
 from ..jobs.checking import Checking
 from ..jobs.evaluating import Evaluating
-from ..jobs.job import Job, Request, torch_settings
+from ..jobs.job import Job, torch_settings
+from ..jobs.request import Request
 from ..jobs.training import Training
 from ..utils import activity, distributed, signals
 from ..utils.errors import Ending, Refused, as_ending
@@ -83,8 +84,7 @@ def _join(
     if not _meetings:
         _meetings.append(meet(seat, timeout))
     store = PrefixStore(f"job-{next(_jobs_so_far)}", _meetings[0].for_watchdog)
-    watchdog = Watchdog(store, seat.rank, seat.world_size, timeout, conclude)
-    watchdog.stop_file = stop_file
+    watchdog = Watchdog(store, seat.rank, seat.world_size, timeout, conclude, stop_file)
     if seat.world_size > 1 or torch.distributed.is_initialized():
         distributed.connect(_meetings[0].for_groups, seat.rank, seat.world_size, device)
     if seat.by_srun and device.type == "cuda":

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..config import Config
 from ..jobs import preparation
-from ..jobs.job import Request
+from ..jobs.request import Request
 from ..utils import files
 from ..utils.errors import Refused
 from ..utils.logging.console import say, short
@@ -52,11 +52,11 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     remove_folder = files.make_folder(folder)
     code = snapshot.take(copies, folder)
     (code / "requests.json").write_text(json.dumps([asdict(request) for request in requests]))
-    log = folder / ("slurm-{}.log" if array else "slurm.log")
+    log = "slurm-%a.log" if array else "slurm.log"
     command = [
         *("sbatch", "--parsable", f"--job-name={folder.name}", f"--chdir={Path.cwd()}"),
-        f"--output={str(folder).replace('%', '%%')}/{log.name.format('%a')}",
-        *[f"--array=0-{len(requests) - 1}"] * array,
+        f"--output={str(folder).replace('%', '%%')}/{log}",
+        *([f"--array=0-{len(requests) - 1}"] if array else []),
         *_options(config),
         *(str(code / "slurm" / "multinode.sh"), "--submitted", str(code / "requests.json")),
     ]
@@ -69,21 +69,17 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     job = done.stdout.strip().splitlines()[-1].partition(";")[0]
     (folder / JOB_RECORD).write_text(job)
     say(f"Submitted job {job}" + (f", an array of {len(requests)} trials." if array else "."))
-    say(f"  log  {short(log.with_name(log.name.format('*')))}")
+    say(f"  log  {short(folder / log.replace('%a', '*'))}")
 
 
 def _options(config: Config) -> list[str]:
     trainer, launcher = config["trainer"], config["launcher"]
     limit, ranks = seconds(launcher["time"]), trainer["gpus"]
-    cpu = trainer["device"] == "cpu"
+    gpus = f"{launcher['gpu_type']}:{ranks}" if launcher["gpu_type"] else ranks
     options = {
         "nodes": trainer["nodes"],
         "ntasks-per-node": ranks,
-        "gpus-per-node": 0
-        if cpu
-        else f"{launcher['gpu_type']}:{ranks}"
-        if launcher["gpu_type"]
-        else ranks,
+        "gpus-per-node": 0 if trainer["device"] == "cpu" else gpus,
         "cpus-per-task": launcher["cpus_per_gpu"],
         "mincpus": ranks * launcher["cpus_per_gpu"],
         "time": math.ceil(limit / 60),
@@ -105,8 +101,8 @@ def _check_not_queued(folder: Path) -> None:
             )
 
 
-def submitted(file: Path) -> Request:
+def queued_request(file: Path) -> Request:
     """Inside the job: what `submit_all` queued."""
     requests = json.loads(file.read_text())
-    sys.path[:0] = [str(path) for path in (file.parent / "modules",) if path.exists()]
+    sys.path.insert(0, str(file.parent / "modules"))
     return Request(**requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])

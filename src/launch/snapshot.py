@@ -12,7 +12,7 @@ from ..config import Config, flatten
 from ..utils import provenance
 from ..utils.errors import Refused
 from ..utils.project import PACKAGE, ROOT, SOURCE
-from ..utils.secrets import redact
+from ..utils.secrets import holds_key
 
 SIZE_LIMIT = 200 * 2**20
 _LEFT_OUT = ("__pycache__", "runs", "wandb")
@@ -33,11 +33,8 @@ def plan(config: Config) -> dict[Path, Path]:
             f"The code is over {SIZE_LIMIT >> 20} MiB. Move data such as {largest} out of it."
         )
     for file in copies.values():
-        text = file.read_text("latin-1")
-        if redact(text) != text:
-            raise Refused(
-                f"{file} holds a W&B API key. Take it out, and run `wandb login` instead."
-            )
+        if holds_key(file.read_text("latin-1")):
+            raise Refused(f"{file} holds a W&B API key. Take it out, and use `wandb login`.")
     return copies
 
 
@@ -53,14 +50,11 @@ def take(copies: dict[Path, Path], folder: Path) -> Path:
 def _files(tree: Path) -> list[Path]:
     if tree.is_file():
         return [tree]
-    return [
-        file
-        for file in tree.rglob("*")
-        if file.is_file()
-        and not any(
-            part.startswith(".") or part in _LEFT_OUT for part in file.relative_to(tree).parts
-        )
-    ]
+    return [file for file in tree.rglob("*") if file.is_file() and _is_code(file.relative_to(tree))]
+
+
+def _is_code(path: Path) -> bool:
+    return not any(part.startswith(".") or part in _LEFT_OUT for part in path.parts)
 
 
 def _own_modules(config: Config) -> set[Path]:

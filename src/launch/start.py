@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ..jobs import narration, resuming
 from ..jobs.evaluating import check_output
-from ..jobs.job import Request
+from ..jobs.request import Request
 from ..utils.errors import Ending, Interrupted
-from ..utils.logging.console import complain
+from ..utils.logging.console import complain, console
 from ..utils.run_folder import RunFolder
 from . import local, naming, placement, rank, slurm
 
@@ -18,18 +18,16 @@ def prepare(request: Request) -> Request:
     config = placement.place(request.config, seat)
     if request.kind != "check" and config["run_dir"] is None:
         training = request.kind == "train"
-        folder = naming.folder_for_training() if training else naming.new_folder("_eval")
-        config = config | {"run_dir": str(folder)}
+        path = naming.folder_for_training() if training else naming.new_folder("_eval")
+        config = config | {"run_dir": str(path)}
     if request.kind == "eval":
         check_output(RunFolder(config["run_dir"]))
     if request.kind == "train" and seat is None:  # among ranks, rank 0 looks for all
-        resuming.inspect(RunFolder(config["run_dir"]), config)
-        if (
-            config["launcher"].get("node_rank") in (None, 0)
-            and RunFolder(config["run_dir"]).is_live()
-        ):
-            raise RunFolder(config["run_dir"]).in_use()
-    return replace(request, config=config)
+        folder = RunFolder(config["run_dir"])
+        resuming.inspect(folder, config)
+        if not config["launcher"].get("node_rank") and folder.is_live():
+            raise folder.in_use()
+    return replace(request, config=config, restarted=placement.restarted())
 
 
 def start(request: Request, *, apart: bool = False) -> Path | None:
@@ -58,6 +56,6 @@ def _already_done(request: Request) -> bool:
 
 def _show_once(ending: Ending, arose_here: bool) -> None:
     """Ranks that torchrun or srun started have no parent of ours to speak for them."""
-    ending.shown = True  # type: ignore[union-attr]
+    console.ending_shown = True
     if arose_here and not isinstance(ending, Interrupted):
         complain(str(ending))

@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -20,15 +22,14 @@ class CNN(nn.Module):
     ) -> None:
         super().__init__()
         channels, *sides = input_shape
-        sides = [-(-side // 4) for side in sides]
-        strides = [-(-side // GRID) for side in sides]
-        cells = [-(-side // stride) for side, stride in zip(sides, strides, strict=True)]
+        sides = [math.ceil(side / 4) for side in sides]
+        strides = [math.ceil(side / GRID) for side in sides]
+        cells = [math.ceil(side / stride) for side, stride in zip(sides, strides, strict=True)]
+        average = nn.AvgPool2d((strides[0], strides[1]), ceil_mode=True)
         self.body = nn.Sequential(
             *_block(channels, width),
             *_block(width, 2 * width),
-            nn.AvgPool2d((strides[0], strides[1]), ceil_mode=True)
-            if max(strides) > 1
-            else nn.Identity(),
+            average if max(strides) > 1 else nn.Identity(),
             nn.Flatten(),
             nn.Linear(2 * width * cells[0] * cells[1], hidden),
             nn.ReLU(),

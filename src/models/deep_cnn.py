@@ -8,10 +8,14 @@ class DeepCNN(nn.Module):
     """Stages of two convolutions, with pooling between them and a global average at the end."""
 
     def __init__(
-        self, input_shape: list[int], num_classes: Count, widths: list[Count], mirror: bool = False
+        self,
+        input_shape: list[int],
+        num_classes: Count,
+        widths: list[Count],
+        average_flips: bool = False,
     ) -> None:
         super().__init__()
-        self.mirror = mirror
+        self.average_flips = average_flips
         layers: list[nn.Module] = []
         channels = input_shape[0]
         for width in widths:
@@ -26,6 +30,6 @@ class DeepCNN(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.body(images).mean((2, 3))
-        if self.mirror and not self.training:
+        if self.average_flips and not self.training:
             features = (features + self.body(images.flip(3)).mean((2, 3))) / 2
         return self.head(features)

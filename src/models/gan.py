@@ -1,3 +1,5 @@
+import math
+
 from torch import Tensor, nn
 
 from ..utils.rules import Count
@@ -10,8 +12,8 @@ class GAN(nn.Module):
         super().__init__()
         channels, self.height, self.width = input_shape
         self.noise_size = noise_size
-        grid = (2 * width, -(-self.height // 4), -(-self.width // 4))
-        cells = grid[0] * grid[1] * grid[2]
+        grid = (2 * width, math.ceil(self.height / 4), math.ceil(self.width / 4))
+        cells = math.prod(grid)
         self.generator = nn.Sequential(
             nn.Linear(noise_size, cells),
             nn.Unflatten(1, grid),

@@ -30,22 +30,16 @@ class TorchvisionModel(nn.Module):
     ) -> None:
         super().__init__()
         self.net = _load(name, None if restoring else weights)
-        linear = [
-            path for path, module in self.net.named_modules() if isinstance(module, nn.Linear)
-        ]
+        linear = [path for path, layer in self.net.named_modules() if isinstance(layer, nn.Linear)]
         if not linear:
-            raise Refused(
-                f"model.name={name} does not end in a linear layer. Choose another model."
-            )
+            raise Refused(f"model.name={name} does not end in a linear layer. Choose another.")
         self.head_path, self.pretrained = linear[-1], weights is not None
-        self.net.set_submodule(
-            self.head_path, nn.Linear(self.head.in_features, outputs or num_classes)
-        )
+        head = nn.Linear(self.head.in_features, outputs or num_classes)
+        self.net.set_submodule(self.head_path, head)
         # ImageNet's statistics, for images that run from -1 to 1.
-        self.register_buffer(
-            "mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1) * 2 - 1, persistent=False
-        )
-        self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1) * 2, persistent=False)
+        mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD]).view(2, 3, 1, 1)
+        self.register_buffer("mean", mean * 2 - 1, persistent=False)
+        self.register_buffer("std", std * 2, persistent=False)
         self.to(memory_format=torch.channels_last)
 
     @property

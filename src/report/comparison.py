@@ -6,17 +6,17 @@ from pathlib import Path
 
 from .. import config as configs
 from ..utils.errors import Refused
-from ..utils.logging.console import number
+from ..utils.logging.console import aligned, number
 from ..utils.run_folder import RunFolder
 from . import curves, sweep_table
 from .run import load_run
-from .tables import as_text, scores_of, status_of
+from .standing import scores_of, status_of
 
 _INCIDENTAL = ("run_dir", "resume", "logger.", "launcher.")
 
 
-def compare(paths: Sequence[Path], picture: Path) -> str:
-    """Saves the curves as `picture`, and returns the table."""
+def compare(paths: Sequence[Path], picture: Path, width: float) -> str:
+    """Saves the curves as `picture`. Returns the table, on its side if that fits `width` better."""
     folders = list(dict.fromkeys(run for path in paths for run in _runs_in(path.resolve())))
     home = os.path.commonpath([folder.parent for folder in folders])
     runs = {os.path.relpath(folder, home): RunFolder(load_run(folder).folder) for folder in folders}
@@ -25,16 +25,8 @@ def compare(paths: Sequence[Path], picture: Path) -> str:
     keys = _differing(list(settings.values()))
     metrics = list(dict.fromkeys(key for each in scores.values() for key in each))
 
-    rows = [
-        [
-            "run",
-            *(key.removesuffix("._target_") for key in keys),
-            "status",
-            "step",
-            "best at",
-            *metrics,
-        ]
-    ]
+    titles = [key.removesuffix("._target_") for key in keys]
+    rows = [["run", *titles, "status", "step", "best at", *metrics]]
     for name, run in runs.items():
         values = [configs.shown(settings[name][k]) if k in settings[name] else "" for k in keys]
         step = max([run.read_summary().get("step", 0), *(line["step"] for line in run.history())])
@@ -42,7 +34,12 @@ def compare(paths: Sequence[Path], picture: Path) -> str:
         cells = [number(scores[name][key]) if key in scores[name] else "" for key in metrics]
         rows.append([name, *values, status_of(run), str(step), str(best.get("step", "")), *cells])
     curves.draw({name: run.history() for name, run in runs.items()}, picture)
-    return as_text(rows)
+    table, turned = aligned(rows), aligned(list(zip(*rows, strict=True)))
+    return table if _width(table) <= width else min(table, turned, key=_width)
+
+
+def _width(table: str) -> int:
+    return max(map(len, table.splitlines()))
 
 
 def _runs_in(path: Path) -> list[Path]:

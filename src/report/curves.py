@@ -41,11 +41,9 @@ def draw(
         for number, (label, lines) in enumerate(histories.items()):
             points = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
             if points:
-                marker = "." if len(points) < 40 else ""
-                colour = palette(number % palette.N)
-                (handles[label],) = axes.plot(
-                    *zip(*points, strict=True), marker=marker, color=colour
-                )
+                steps, values = zip(*points, strict=True)
+                marker, colour = "." if len(points) < 40 else "", palette(number % palette.N)
+                (handles[label],) = axes.plot(steps, values, marker=marker, color=colour)
         if best_step is not None and name.startswith("val/"):
             axes.axvline(best_step, color="grey", linestyle=":", label="best checkpoint")
             axes.legend(frameon=False, fontsize="small")

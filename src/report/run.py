@@ -51,7 +51,7 @@ class Run:
     @property
     def predictions(self) -> list[dict[str, str]]:
         """The rows of an evaluation's predictions.csv."""
-        path = self.folder / "predictions.csv"
+        path = RunFolder(self.folder).predictions
         if not path.exists():
             raise Refused(f"{self.folder} has no predictions. Use evaluate(run).predictions.")
         with path.open(encoding="utf-8", newline="") as file:
@@ -84,9 +84,8 @@ class Run:
             splits = build.data(config, self._checkpoint()["data"]["info"]).splits
             if split not in splits:
                 raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
-            for _, batch in splits[split].eval_batches(
-                build.lone_plan(config, torch.device("cpu"))
-            ):
+            plan = build.lone_plan(config, torch.device("cpu"))
+            for _, batch in splits[split].eval_batches(plan):
                 yield batch
 
     def _checkpoint(self) -> dict[str, Any]:

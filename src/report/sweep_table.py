@@ -8,9 +8,9 @@ from typing import Any
 
 from ..config import shown
 from ..utils import files
-from ..utils.logging.console import number
+from ..utils.logging.console import aligned, number
 from ..utils.run_folder import DONE, FORMAT, RunFolder, check_format
-from .tables import as_text, scores_of, status_of
+from .standing import scores_of, status_of
 
 RECORD, TABLE = "sweep.json", "summary.csv"
 REPEATS = ("seed", "data.fold")  # trials that differ only in these are one setting
@@ -51,30 +51,30 @@ def refresh(sweep: Path) -> None:
                     "error": error and error.splitlines()[-1],
                 }
             )
-        columns = [
-            key for key in dict.fromkeys(key for row in rows for key in row) if key != "error"
-        ]
-        columns.append("error")
+        columns = [*dict.fromkeys(key for row in rows for key in row if key != "error"), "error"]
         files.write_csv(sweep / TABLE, columns, ([row.get(key) for key in columns] for row in rows))
+
+
+def final_best(trial: RunFolder) -> dict[str, Any] | None:
+    """The summary's entry for the best checkpoint, once the trial is done."""
+    summary = trial.read_summary()
+    return summary["best"] if summary.get("status") in DONE else None
 
 
 def ranking(sweep: Path) -> str:
     """The settings from best to worst by the validation metric. Test scores play no part."""
     values: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for name, trial in trials(sweep).items():
-        summary = RunFolder(sweep / name).read_summary()
-        if summary.get("status") in DONE and (best := summary["best"]):
+        if best := final_best(RunFolder(sweep / name)):
             own = (f"{k}={shown(v)}" for k, v in trial["overrides"].items() if k not in REPEATS)
             values[best["monitor"], best["mode"]][" ".join(own) or "(all)"].append(best["value"])
     tables = []
     for (monitor, mode), settings in values.items():
         order = sorted(settings, key=lambda s: statistics.fmean(settings[s]), reverse=mode == "max")
-        rows = [["#", "setting", f"{monitor} (mean)", "std", "runs"]]
+        rows: list[list] = [["#", "setting", f"{monitor} (mean)", "std", "runs"]]
         for place, setting in enumerate(order, 1):
             scores = settings[setting]
             spread = f"± {statistics.stdev(scores):.2g}" if len(scores) > 1 else ""
-            rows.append(
-                [str(place), setting, number(statistics.fmean(scores)), spread, str(len(scores))]
-            )
-        tables.append(as_text(rows))
+            rows.append([place, setting, number(statistics.fmean(scores)), spread, len(scores)])
+        tables.append(aligned(rows))
     return "\n\n".join(tables) or "No trial has finished."

@@ -12,9 +12,9 @@ MISTAKES = 1000
 
 
 def class_names(numbers: Tensor, classes: Sequence[str] | None) -> list[str | int]:
-    return [
-        "" if n < 0 else classes[n] if classes and n < len(classes) else n for n in numbers.tolist()
-    ]
+    """A class without a name keeps its number, and no label gives no text."""
+    names = dict(enumerate(classes or ()))
+    return [names.get(number, number) if number >= 0 else "" for number in numbers.tolist()]
 
 
 def macro_f1(labels: Tensor, predictions: Tensor) -> float:
@@ -32,9 +32,8 @@ def confusion_table(labels: Tensor, predictions: Tensor, classes: Sequence[str] 
     pairs = labels * size + predictions
     if size <= MATRIX_LIMIT:
         matrix = pairs.bincount(minlength=size * size).view(size, size).tolist()
-        return Table(
-            ["true \\ predicted", *names], [[n, *row] for n, row in zip(names, matrix, strict=True)]
-        )
+        rows = [[name, *row] for name, row in zip(names, matrix, strict=True)]
+        return Table(["true \\ predicted", *names], rows)
     pairs, counts = pairs[labels != predictions].unique(return_counts=True)
     worst = counts.argsort(descending=True, stable=True)[:MISTAKES]
     listed = zip(pairs[worst].tolist(), counts[worst].tolist(), strict=True)

@@ -44,9 +44,8 @@ def spread_out(points: Tensor, count: int) -> Tensor:
     distances, centres = points.new_ones(len(points)), []
     for draw in draws.tolist():
         running = distances.double().cumsum(0)
-        centres.append(
-            points[torch.searchsorted(running, draw * running[-1]).clamp_max(len(points) - 1)]
-        )
+        chosen = torch.searchsorted(running, draw * running[-1]).clamp_max(len(points) - 1)
+        centres.append(points[chosen])
         to_new = (points - centres[-1]).square().sum(1)
         distances = to_new if len(centres) == 1 else distances.minimum(to_new)
     return torch.stack(centres)

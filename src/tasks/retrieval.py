@@ -61,11 +61,8 @@ class Retrieval(Task):
         return recalls | {"nmi": nmi(labels, clusters), "accuracy": hits[:, :1].double().mean()}
 
     def predictions(self, rows: Mapping[str, Tensor]) -> Mapping[str, Sequence[Any]]:
-        nearest = (
-            neighbours(rows["embedding"], 1).flatten()
-            if len(rows["label"]) > 1
-            else torch.tensor([0])
-        )
+        alone = len(rows["label"]) == 1
+        nearest = torch.tensor([0]) if alone else neighbours(rows["embedding"], 1).flatten()
         return {
             "label": class_names(rows["label"], self.classes),
             "prediction": class_names(rows["label"][nearest], self.classes),

@@ -4,7 +4,7 @@ import difflib
 import signal
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .project import SOURCE
@@ -78,6 +78,16 @@ def _is_edited(file: Path) -> bool:
         return file.relative_to(SOURCE).parts[0] in ("tasks", "models", "data")
     libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib"))
     return not (any(map(file.is_relative_to, libraries)) or file.name.startswith("<frozen"))
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def first_few(items: Sequence[str], limit: int = 10) -> str:
+    """An indented list, to follow a colon."""
+    rest = [f"and {len(items) - limit} more"] if len(items) > limit else []
+    return "".join(f"\n  {item}" for item in [*items[:limit], *rest])
 
 
 def did_you_mean(word: str, options: Iterable[str]) -> str:

@@ -1,12 +1,10 @@
-"""Works out who holds up a stalled job, from the statuses that the watchdogs post."""
+"""Works out who holds up a stalled job, from the ranks' heartbeats."""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from .errors import RunFailed
-
-Status = dict[str, Any]
+from .heartbeat import Status
 
 
 def report(statuses: list[Status], timeout: float) -> RunFailed:
@@ -30,9 +28,7 @@ def report(statuses: list[Status], timeout: float) -> RunFailed:
         lines.append(f"The same goes for ranks {late[3:]}.")
     if waiting:
         status = statuses[waiting[0]]
-        lines.append(
-            f"Rank {waiting[0]} on {status['host']} waits here:\n{status['frames']}".rstrip()
-        )
+        lines += [f"Rank {waiting[0]} on {status['host']} waits here:", status["frames"].rstrip()]
         if not frozen and status["entered"][0] > least[0]:
             lines.append("That is the task's own collective: every rank must call it, every time.")
     details = [f"Rank {rank}:\n{statuses[rank].get('stack', '')}" for rank in ranks]

@@ -1,4 +1,4 @@
-"""Where this process finds itself: in a checkout or an installed package, and in which start."""
+"""The project's name and folders, in a checkout or as an installed package."""
 
 import os
 from pathlib import Path
@@ -6,11 +6,6 @@ from pathlib import Path
 PACKAGE = __name__.partition(".")[0]
 SOURCE = Path(__file__).resolve().parents[1]
 ROOT = SOURCE if (SOURCE / "conf").is_dir() else SOURCE.parent  # holds conf/ and slurm/
-
-
-def restarts() -> int:
-    """How often SLURM or torchrun has started this job again."""
-    return sum(int(os.environ.get(f"{by}_RESTART_COUNT", 0)) for by in ("SLURM", "TORCHELASTIC"))
 
 
 def cache_folder(name: str) -> Path:

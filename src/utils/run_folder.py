@@ -24,11 +24,6 @@ def check_format(version: Any, path: Path) -> None:
 
 
 class RunFolder:
-    NAMES = (
-        *("config.yaml", "run.json", "launch-*.diff", "metrics.jsonl", "summary.json", "log.txt"),
-        *("error.txt", "checkpoints", "media", "profile", "wandb", "tensorboard", ".live", ".lock"),
-    )
-
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
@@ -36,10 +31,19 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.log = self.path / "log.txt"
+        self.error = self.path / "error.txt"
+        self.predictions = self.path / "predictions.csv"  # of an evaluation
         self.checkpoints = self.path / "checkpoints"
         self.live = self.path / ".live"  # exists while ranks are at work
         self._lock_file = self.path / ".lock"
         self._lock: int | None = None
+
+    def own_paths(self) -> set[Path]:
+        """All that a run may have written here."""
+        named = {path for path in vars(self).values() if isinstance(path, Path)} - {self.path}
+        others = ("launch-*.diff", "curves.png", "media", "profile", "wandb", "tensorboard")
+        found = {path for pattern in others for path in self.path.glob(pattern)}
+        return found | set(filter(Path.exists, named))
 
     def check_format(self) -> None:
         if self.record.exists():
@@ -57,8 +61,7 @@ class RunFolder:
         with suppress(OSError):
             self.update_summary(status=status, reason=redact(str(ending)))
             if isinstance(ending, RunFailed):
-                text = redact(f"{ending}\n\n{ending.details}")
-                files.write_text(self.path / "error.txt", text)
+                files.write_text(self.error, redact(f"{ending}\n\n{ending.details}"))
 
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl. A kill or a power cut can leave some broken."""

@@ -11,3 +11,7 @@ def redact(text: str) -> str:
     if len(key) >= 20:  # a placeholder such as "x" would match everywhere
         text = text.replace(key, "REDACTED")
     return _KEY.sub(lambda match: f"{match[1] or ''}REDACTED", text)
+
+
+def holds_key(text: str) -> bool:
+    return redact(text) != text

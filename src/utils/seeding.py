@@ -34,10 +34,9 @@ def generator(*parts: int | str) -> np.random.RandomState:
 def preserved(device: torch.device | None = None) -> Iterator[None]:
     """Gives a caller its generators back, so that its own draws do not repeat after each call."""
     python, numpy = random.getstate(), np.random.get_state()
+    gpus = [device] if device and device.type == "cuda" else []
     try:
-        with torch.random.fork_rng(
-            [device] if device and device.type == "cuda" else [], device_type="cuda"
-        ):
+        with torch.random.fork_rng(gpus, device_type="cuda"):
             yield
     finally:
         random.setstate(python)

@@ -3,28 +3,23 @@
 It talks through torch's store, which still works while a collective is blocked.
 """
 
-import faulthandler
 import json
 import os
 import re
 import signal
-import socket
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import NoReturn
 
 from torch.distributed import Store
 
-from . import activity, distributed, hangs, signals
-from .errors import Ending, Interrupted, RunFailed, exit_status, own_frames, pack, unpack
-from .logging.console import warn
+from . import activity, hangs, signals
+from .errors import Ending, Interrupted, RunFailed, exit_status, pack, unpack
+from .heartbeat import BEAT, Heartbeat
 
-BEAT = 0.2  # seconds between two looks
 GRACE = 1.0  # for the main thread to come out by itself, once the job has an ending
 FAREWELL = 4.0  # the longest that a rank waits for the others to close their files
 
@@ -35,23 +30,24 @@ Conclude = Callable[[Ending, bool], None]  # gets the agreed ending, and whether
 
 class Watchdog:
     def __init__(
-        self, store: Store, rank: int, world_size: int, timeout: float, conclude: Conclude
+        self,
+        store: Store,
+        rank: int,
+        world_size: int,
+        timeout: float,
+        conclude: Conclude,
+        stop_file: Path | None,  # the launcher writes a signal's number here
     ) -> None:
         self.store, self.rank, self.world_size = store, rank, world_size
-        self.timeout, self.conclude = timeout, conclude
-        self.stop_file: Path | None = None  # the launcher writes a signal's number here
-        self.beats = self.last_progress = 0  # time counts in beats, so a suspended job is no hang
-        self.slow_beats = 0
-        self.position: tuple = ()
-        self.heard: dict[int, tuple[int, int]] = {}  # rank -> its beat, and ours when it changed
+        self.timeout, self.conclude, self.stop_file = timeout, conclude, stop_file
+        self.heartbeat = Heartbeat(store, rank, world_size, timeout)
         self.frozen: set[int] = set()
-        self.dump: TextIO | None = None
         self.done, self.ending_lock = threading.Event(), threading.Lock()
         self.thread = threading.Thread(target=self._watch, daemon=True)
 
     def start(self) -> None:
-        self._post_status()
-        statuses = self._statuses()
+        self.heartbeat.post()
+        statuses = self.heartbeat.read_all()
         self.hosts = [status["host"] for status in statuses]
         own = statuses[self.rank]
         self.siblings = {
@@ -65,7 +61,7 @@ class Watchdog:
     def stop(self) -> None:
         self.done.set()
         self.thread.join()
-        self._disarm()
+        self.heartbeat.close()
 
     def settle(self, ending: Ending) -> Ending:
         """Offers this rank's ending, and concludes with the job's: the first one offered."""
@@ -96,7 +92,7 @@ class Watchdog:
                 return
 
     def _look(self) -> Ending | None:
-        self._post_status()
+        self.heartbeat.post()
         if self.store.check(["ending"]):
             return unpack(json.loads(self.store.get("ending")))
         if dead := self._dead_sibling():
@@ -104,65 +100,13 @@ class Watchdog:
         self._spread_stop()
         if signals.stop.number and not signals.stop.deferred:
             return Interrupted(signals.stop.number)
-        if (self.beats - self.last_progress) * BEAT < min(1.0, self.timeout):
+        if self.heartbeat.stalled < min(1.0, self.timeout):
             return None
-        statuses = self._statuses()
-        if all(max(status["silence"], status["stalled"]) >= self.timeout for status in statuses):
+        statuses = self.heartbeat.read_all()
+        self.frozen = {r for r, each in enumerate(statuses) if each["silence"] > self.timeout / 2}
+        if all(max(each["silence"], each["stalled"]) >= self.timeout for each in statuses):
             return hangs.report(statuses, self.timeout)
         return None
-
-    def _post_status(self) -> None:
-        self.beats += 1
-        now, entered = activity.current, distributed.collectives_entered()
-        position = (now.step, now.batches, *entered)
-        if position != self.position or now.slow_work or self.world_size == 1:
-            self.position, self.last_progress = position, self.beats
-        self.slow_beats = self.slow_beats + 1 if now.slow_work else 0
-        if self.slow_beats == int(self.timeout / BEAT) + 1 and self.world_size > 1:
-            warn(f"Rank {self.rank} is still {now.slow_work}. The other ranks wait for it.")
-        stalled = (self.beats - self.last_progress) * BEAT
-        status = {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "parent": os.getppid(),
-            "beat": self.beats,
-            "step": now.step,
-            "entered": entered,
-            "stalled": stalled,
-            "dump": self._arm(now.stacks),
-        }
-        if stalled >= self.timeout / 2:
-            stack = traceback.extract_stack(
-                sys._current_frames()[threading.main_thread().ident or 0]
-            )
-            status |= {"frames": own_frames(stack), "stack": "".join(stack.format())}
-        self.store.set(f"status/{self.rank}", json.dumps(status))
-
-    def _arm(self, folder: Path | None) -> str | None:
-        """If C code keeps the GIL, this thread stops too, and faulthandler writes the stack."""
-        if folder is None or self.world_size == 1:
-            return None
-        with suppress(OSError):
-            self.dump = self.dump or (folder / f"rank-{self.rank}.txt").open("w")
-            faulthandler.dump_traceback_later(max(self.timeout / 2, 2 * BEAT), file=self.dump)
-        return self.dump.name if self.dump else None
-
-    def _disarm(self) -> None:
-        if self.dump is not None:
-            faulthandler.cancel_dump_traceback_later()
-            self.dump.close()
-
-    def _statuses(self) -> list[dict[str, Any]]:
-        keys = [f"status/{rank}" for rank in range(self.world_size)]
-        statuses = [json.loads(status) for status in self.store.multi_get(keys)]
-        for rank, status in enumerate(statuses):
-            if self.heard.get(rank, (None,))[0] != status["beat"]:
-                self.heard[rank] = status["beat"], self.beats
-            status["silence"] = (self.beats - self.heard[rank][1]) * BEAT
-        self.frozen = {
-            r for r, status in enumerate(statuses) if status["silence"] > self.timeout / 2
-        }
-        return statuses
 
     def _spread_stop(self) -> None:
         if self.stop_file is not None and self.stop_file.exists():
@@ -200,7 +144,7 @@ class Watchdog:
                 time.sleep(0.05)
                 left = self.store.add("left", 0)
             time.sleep(0.1 if self.rank == 0 else 0)  # the store may live in this process
-        self._disarm()
+        self.heartbeat.close()
         return ending
 
     def _abort(self, ending: Ending, arose_here: bool) -> NoReturn:

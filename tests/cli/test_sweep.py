@@ -125,6 +125,15 @@ def test_optuna_searches_on_the_validation_metric_and_resumes(start):
     )
 
 
+def test_a_comparison_that_is_too_wide_is_turned_on_its_side():
+    from instep.report.comparison import compare
+
+    runs = [fit_tiny(name, "debug=fast", f"seed={seed}").folder for seed, name in enumerate("ab")]
+    wide, turned = (compare(runs, Path("curves.png"), width).splitlines() for width in (999, 60))
+    assert wide[0].split()[:2] == ["run", "seed"] and len(wide) == 4
+    assert [turned[0].split(), turned[2].split()] == [["run", "a", "b"], ["seed", "0", "1"]]
+
+
 def test_compare_reads_live_and_killed_runs(start, tiny):
     fit_tiny("done", "optimizer.lr=0.01")
     live = tiny(fault={"what": "sleep", "step": 15})

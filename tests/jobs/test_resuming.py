@@ -266,6 +266,21 @@ def test_a_folder_with_someone_elses_files_is_refused():
     assert contents("run") == {Path("config.yaml"): b"mine"}
 
 
+def test_a_refused_run_takes_its_own_files_away_and_leaves_the_others():
+    Path("run/media").mkdir(parents=True)
+    Path("run/media/mine.txt").write_text("mine")
+    with pytest.raises(Refused, match="does not report"):
+        fit_tiny("run", "checkpoint.monitor=val/nope")
+    assert contents("run") == {Path("media/mine.txt"): b"mine"}
+    assert list(Path("run").iterdir()) == [Path("run/media")]
+
+
+def test_a_restarted_job_that_finds_no_checkpoint_says_so(monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    fit_tiny("run", "trainer.max_steps=1")
+    assert "restarted, but finds no checkpoint" in capsys.readouterr().err
+
+
 def test_a_run_that_failed_before_its_first_save_starts_over_with_any_settings(inject):
     inject(what="raise", step=1)
     with pytest.raises(RunFailed):

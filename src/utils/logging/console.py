@@ -1,6 +1,7 @@
 """Lines for the user. They also go to the run's log, once there is one."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ class _Console:
     muted: bool = False  # on every rank but the first
     log: Path | None = None
     bar: Any = None  # the rich console that draws the progress bar, while there is one
+    ending_shown: bool = False  # by this rank or another, so the command need not repeat it
 
 
 console = _Console()
@@ -59,6 +61,14 @@ def flush_streams() -> None:
 
 def short(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def aligned(rows: Sequence[Sequence[Any]]) -> str:
+    """A table as text, with the first row as the header."""
+    header, *body = ([str(cell) for cell in row] for row in rows)
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    lines = [header, ["-" * width for width in widths], *body]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def number(value: float | None) -> str:

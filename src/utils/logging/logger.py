@@ -1,9 +1,11 @@
 """One interface for every place that metrics go. Only rank 0 has any outputs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 from .. import activity
+from ..errors import first_line
 from .console import warn
 from .media import Media
 
@@ -42,18 +44,19 @@ class Logger:
     def log(self, step: int, values: Mapping[str, float | Media]) -> None:
         numbers = {name: item for name, item in values.items() if not isinstance(item, Media)}
         if numbers:
-            self._each(lambda output: output.numbers(step, numbers))
-        for name in values.keys() - numbers.keys():
-            self._each(lambda output: output.media(step, name, values[name]))  # noqa: B023
+            self._each(methodcaller("numbers", step, numbers))
+        for name, item in values.items():
+            if isinstance(item, Media):
+                self._each(methodcaller("media", step, name, item))
 
     def progress(self, step: int) -> None:
-        self._each(lambda output: output.progress(step))
+        self._each(methodcaller("progress", step))
 
     def flush(self) -> None:
-        self._each(lambda output: output.flush())
+        self._each(methodcaller("flush"))
 
     def close(self, summary: Mapping[str, Any]) -> None:
-        self._each(lambda output: output.close(summary))
+        self._each(methodcaller("close", summary))
         self._own, self._tracker = [], None
 
     def _each(self, call: Callable[[Any], None]) -> None:
@@ -70,5 +73,5 @@ class Logger:
 
 
 def _give_up(error: Exception) -> None:
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    cause = f"{type(error).__name__}: {first_line(error)}"
     warn(f"The tracker failed ({cause}). Training goes on, and metrics.jsonl has every value.")

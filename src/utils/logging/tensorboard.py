@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .console import aligned
 from .logger import Numbers, Output
 from .media import Image, Media, Text
 
@@ -24,12 +25,7 @@ class TensorBoard(Output):
         if isinstance(item, Image):
             self.writer.add_image(name, item.as_rgb(), step, dataformats="HWC")
             return
-        if isinstance(item, Text):
-            text = item.text
-        else:
-            rows = [[str(cell) for cell in row] for row in (item.columns, *item.rows)]
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            text = "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        text = item.text if isinstance(item, Text) else aligned([item.columns, *item.rows])
         # TensorBoard renders Markdown, and an indented block stays as it is.
         self.writer.add_text(name, textwrap.indent(text, "    "), step)
 
@@ -37,12 +33,7 @@ class TensorBoard(Output):
         self.writer.flush()
 
     def close(self, summary: Mapping[str, Any]) -> None:
-        self.numbers(
-            summary["step"],
-            {
-                name: value
-                for name, value in summary.get("metrics", {}).items()
-                if name.startswith("test/") and value is not None
-            },
-        )
+        for name, value in summary.get("metrics", {}).items():
+            if name.startswith("test/") and value is not None:
+                self.writer.add_scalar(name, value, summary["step"])
         self.writer.close()

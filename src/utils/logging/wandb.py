@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..errors import first_line
 from ..run_folder import DONE
 from .console import say, short, warn
 from .logger import Numbers, Output
@@ -36,7 +37,7 @@ class Wandb(Output):
                     say(f"W&B: {self.run.url}")
             except (wandb.Error, TimeoutError) as error:
                 wandb.teardown()
-                cause = str(error).partition("\n")[0][:120]
+                cause = first_line(error)[:120]
                 mode, why = "offline", f"W&B cannot be reached ({cause}), so it logs offline"
         if mode != "online":
             self.run = self._start(run_id, config, mode)
