@@ -6,8 +6,9 @@ BIN := .venv/bin
 train: .venv/.base
 	$(BIN)/python src/train.py $(value ARGS)
 
+# Three workers, even on two cores: many tests wait for a timeout or for SLURM.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadgroup $(value ARGS)
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup $(value ARGS)
 
 quick: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses=2 -m "not slow" $(value ARGS)

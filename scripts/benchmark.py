@@ -1,4 +1,4 @@
-"""Times instep beside Lightning, Accelerate and bare loops. Needs `pip install '.[benchmark]'`."""
+"""Times our loop beside Lightning, Accelerate and bare loops. Needs the extra `benchmark`."""
 
 import argparse
 import gc

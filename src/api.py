@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from .cli import checks, requests
 from .cli.composing import Composer, parse
 from .config import quoted
-from .launch.placement import exit_with_torchrun
+from .launch.seat import exit_with_torchrun
 from .report.run import Run
 from .utils import signals
 from .utils.errors import Refused

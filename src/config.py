@@ -1,7 +1,7 @@
 """A run's config as plain data: all resolved, except that `${pkg:...}` stays for renamed forks."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,15 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def targets(value: Any) -> Iterator[str]:
+    """Every `_target_`, at any depth."""
+    if isinstance(value, dict) and "_target_" in value:
+        yield value["_target_"]
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from targets(item)
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:

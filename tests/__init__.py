@@ -1,4 +1,4 @@
-"""Importing this makes `instep` the code in this checkout, whatever else is installed."""
+"""Importing this loads the package from this checkout, whatever else is installed."""
 
 import runpy
 import sys

@@ -19,22 +19,27 @@ with imports.heavy():
     from tests import kit
 
 
-def make_calls():
-    for name, call in json.loads(Path(sys.argv[1]).read_text()).items():
+def make_calls(calls, configs):
+    for (name, call), config in zip(calls.items(), configs, strict=True):
         notes = Path(f"{name}-notes").absolute()
         notes.mkdir(exist_ok=True)
         os.environ.update(NOTES=str(notes), FAULT=json.dumps(call.get("fault", {})))
-        overrides = [f"run_dir={name}", *call["overrides"]]
         try:
-            run = fit(load_config(overrides, ROOT / "tests" / "conf"))
+            run = fit(config)
             kit.note("result", metrics=run.metrics)
         except (Refused, RunFailed, KeyboardInterrupt) as error:
             kit.note("result", error=str(error))
 
 
-if __name__ == "__main__" and sys.argv[2:]:
+def main(file, ranks=None):
+    calls, conf = json.loads(Path(file).read_text()), ROOT / "tests" / "conf"
+    configs = [load_config([f"run_dir={k}", *c["overrides"]], conf) for k, c in calls.items()]
+    if ranks is None:
+        return make_calls(calls, configs)
     here = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     options = {"run_id": "test", "max_restarts": 0, "start_method": "fork"}
-    elastic_launch(LaunchConfig(1, 1, int(sys.argv[2]), **here, **options), make_calls)()
-elif __name__ == "__main__":
-    make_calls()
+    elastic_launch(LaunchConfig(1, 1, int(ranks), **here, **options), make_calls)(calls, configs)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

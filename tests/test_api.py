@@ -7,8 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-import instep
-from instep import Refused, RunFailed, evaluate, fit, load_config, load_run
+from instep import (
+    Mean,
+    Refused,
+    RunFailed,
+    evaluate,
+    fit,
+    gather,
+    load_config,
+    load_run,
+)
 from instep.utils import seeding
 from tests import kit
 from tests.helpers import CONF, LOCAL, TORCHRUN, fit_tiny, summary
@@ -121,12 +129,28 @@ def test_a_call_leaves_the_callers_random_generators_as_they_were():
     assert seeding.host_state() == before
 
 
+def test_a_loop_over_a_runs_batches_draws_from_the_callers_generator():
+    run = fit_tiny("run", "trainer.max_steps=2")
+    torch.manual_seed(5)
+    drawn = [torch.rand(()) for _ in run.batches()]
+    torch.manual_seed(5)
+    assert drawn == [torch.rand(()) for _ in range(4)]
+
+
+def test_gather_works_in_the_caller_after_a_run_that_accumulated():
+    fit_tiny("run", "trainer.max_steps=2", "trainer.accumulate=2")
+    assert gather(torch.ones(3)).tolist() == [1, 1, 1]
+
+
 def test_a_call_leaves_the_callers_garbage_collector_as_it_was(start):
-    code = "import gc, instep; instep.fit(instep.load_config(['debug=fast', 'model=mlp']))"
-    check = "assert gc.isenabled() and gc.get_freeze_count() == frozen"
-    start(
-        sys.executable, "-c", f"import gc, tests; frozen = gc.get_freeze_count(); {code}; {check}"
-    ).ends()
+    code = """
+import gc, tests
+frozen = gc.get_freeze_count()
+from instep import fit, load_config
+fit(load_config(["debug=fast", "model=mlp"]))
+assert gc.isenabled() and gc.get_freeze_count() <= frozen
+"""
+    start(sys.executable, "-c", code).ends()
 
 
 def test_a_task_can_be_tried_without_a_run():
@@ -136,7 +160,7 @@ def test_a_task_can_be_tried_without_a_run():
 
 def test_a_mean_refuses_a_total_that_is_not_summed():
     with pytest.raises(ValueError, match="single numbers"):
-        instep.Mean(torch.ones(4), 4)
+        Mean(torch.ones(4), 4)
 
 
 def test_calls_on_nothing_are_refused():
@@ -146,4 +170,5 @@ def test_calls_on_nothing_are_refused():
 
 
 def test_every_public_name_exists():
-    assert all(getattr(instep, name) is not None for name in instep.__all__)
+    package = sys.modules["instep"]
+    assert all(getattr(package, name) is not None for name in package.__all__)

@@ -1,5 +1,5 @@
 # @package _global_
-# Fashion-MNIST in seconds on one GPU.
+# A short Fashion-MNIST recipe for one GPU. docs/performance.md has its aim.
 defaults:
   - override /data: fashion_mnist
   - override /model: deep_cnn

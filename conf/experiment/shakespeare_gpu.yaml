@@ -1,5 +1,5 @@
 # @package _global_
-# A character GPT of 10.6 million parameters: add data.root=FILE.
+# nanoGPT's larger character recipe, with 10.6 million parameters: add data.root=FILE.
 defaults:
   - shakespeare
   - _self_
@@ -18,5 +18,5 @@ optimizer:
   lr: 1e-3
 
 trainer:
-  max_steps: 2000
+  max_steps: 5000
   val_every: 250

@@ -1,10 +1,11 @@
-"""The parts of scripts/benchmark.py. Importing this makes `instep` the code in this checkout."""
+"""The parts of scripts/benchmark.py. Importing this loads the package from this checkout."""
 
 import runpy
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+OURS = "instep"
 
-if "instep" not in sys.modules:
+if OURS not in sys.modules:
     runpy.run_path(str(ROOT / "src" / "bootstrap.py"))["adopt"]()

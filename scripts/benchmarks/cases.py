@@ -1,4 +1,4 @@
-"""Each row of the benchmark: its contenders, and the ratios that instep aims for."""
+"""Each row of the benchmark: its contenders, and the ratios that we aim for."""
 
 import os
 import sys
@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from . import processes
-from .contenders import accelerate, bare, captured, instep, lightning
+from . import OURS, processes
+from .contenders import accelerate, bare, captured, lightning, ours
 from .work import FASHION_TRAIN, Work
 
 EPOCH = FASHION_TRAIN // 128
@@ -20,7 +20,7 @@ FASHION_MLP = Work("mlp", (1, 28, 28), 128, PAST_FIRST_LOG, steps=EPOCH, source=
 class Target:
     peer: str
     speedup: float  # the peer's figure over ours must reach this
-    ours: str = "instep"
+    ours: str = OURS
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Case:
 
 
 def _loops(work: Work) -> dict[str, Callable]:
-    loops = {"instep": instep, "bare loop": bare, "Accelerate": accelerate, "Lightning": lightning}
+    loops = {OURS: ours, "bare loop": bare, "Accelerate": accelerate, "Lightning": lightning}
     loops |= {"Lightning, logging its loss": partial(lightning, logs=True)}
     loops |= {"hand-captured graph": captured} if work.device == "cuda" else {}
     return {name: partial(loop, work) for name, loop in loops.items()}
@@ -48,7 +48,7 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
             _loops(FASHION_MLP)
             | {
                 "Lightning, per-sample loader": partial(lightning, FASHION_MLP, 0),
-                "instep, with a validation and a save": partial(instep, FASHION_MLP, validate=True),
+                f"{OURS}, with a validation and a save": partial(ours, FASHION_MLP, validate=True),
             },
             (
                 Target("Lightning, per-sample loader", 6),
@@ -65,45 +65,43 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
         "folder": Case(
             "CPU: CNN on a folder of JPEGs, 2 workers",
             "ms a step",
-            {"instep": partial(instep, folder), "Lightning": partial(lightning, folder, 2)},
+            {OURS: partial(ours, folder), "Lightning": partial(lightning, folder, 2)},
             (Target("Lightning", 1),),
         ),
         "answers": Case(
             "Time to an answer",
             "s",
             {
-                "instep --help": partial(processes.answer, *processes.TRAIN, "--help"),
-                "instep, misspelt key": partial(
+                f"{OURS} --help": partial(processes.answer, *processes.TRAIN, "--help"),
+                f"{OURS}, misspelt key": partial(
                     processes.answer, *processes.TRAIN, "trainer.gpsu=2"
                 ),
                 "import torch": partial(processes.answer, sys.executable, "-c", "import torch"),
             },
-            tuple(
-                Target("import torch", 1, ours)
-                for ours in ("instep --help", "instep, misspelt key")
+            (
+                Target("import torch", 1, f"{OURS} --help"),
+                Target("import torch", 1, f"{OURS}, misspelt key"),
             ),
         ),
         "memory": Case(
             "Peak memory: MLP on Fashion-MNIST",
             "MB",
             {
-                "instep": partial(processes.peak_memory, "instep", 10_000),
-                "instep, a tenth of the steps": partial(processes.peak_memory, "instep", 1000),
+                OURS: partial(processes.peak_memory, OURS, 10_000),
+                f"{OURS}, a tenth of the steps": partial(processes.peak_memory, OURS, 1000),
                 "Lightning, a tenth of the steps": partial(
                     processes.peak_memory, "Lightning", 1000
                 ),
             },
             (
-                Target("instep, a tenth of the steps", 1 / 1.05),
+                Target(f"{OURS}, a tenth of the steps", 1 / 1.05),
                 Target("Lightning, a tenth of the steps", 1),
             ),
         ),
         "save": _save_case("cpu"),
     }
     for ranks in (1, 2):
-        starts = {
-            name: partial(processes.first_step, name, ranks) for name in ("instep", "Lightning")
-        }
+        starts = {name: partial(processes.first_step, name, ranks) for name in (OURS, "Lightning")}
         title = f"Start to first step, {ranks} CPU rank{'s' * (ranks > 1)}"
         cases[f"start-{ranks}"] = Case(title, "s", starts, (Target("Lightning", 1),))
     return cases
@@ -111,7 +109,7 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
 
 def _save_case(device: str) -> Case:
     contenders = {
-        "instep": partial(processes.instep_save, device),
+        OURS: partial(processes.our_save, device),
         "torch.save, fsync": partial(processes.plain_save, device, False),
         "torch.save, fsync, a copy as the best": partial(processes.plain_save, device, True),
     }
@@ -135,8 +133,8 @@ def gpu_cases() -> dict[str, Case]:
             "GPU: ResNet-18, 256 x 3 x 32 x 32",
             "ms a step",
             _loops(resnet18)
-            | {"instep, compiled": partial(instep, resnet18, "trainer.compile=true")},
-            (Target("Lightning", 5.5), Target("Lightning", 7, "instep, compiled")),
+            | {f"{OURS}, compiled": partial(ours, resnet18, "trainer.compile=true")},
+            (Target("Lightning", 5.5), Target("Lightning", 7, f"{OURS}, compiled")),
         ),
         "gpu-resnet50": Case(
             "GPU: ResNet-50, 128 x 3 x 224 x 224",
@@ -148,8 +146,8 @@ def gpu_cases() -> dict[str, Case]:
             "GPU: CNN, a Fashion-MNIST epoch with shifts and flips",
             "ms a step",
             {
-                "instep": partial(instep, epoch),
-                "instep, with a validation and a save": partial(instep, epoch, validate=True),
+                OURS: partial(ours, epoch),
+                f"{OURS}, with a validation and a save": partial(ours, epoch, validate=True),
                 **{
                     f"Lightning, {count} workers": partial(lightning, epoch, count)
                     for count in workers

@@ -49,7 +49,7 @@ def _scratch() -> Iterator[str]:
         yield folder
 
 
-def instep(work: Work, *extra: str, validate: bool = False) -> Result:
+def ours(work: Work, *extra: str, validate: bool = False) -> Result:
     """With W&B, metrics.jsonl, and the checks for signals and NaN all on."""
     clock = Ticking.clock = Clock(work)
     with _scratch() as folder:

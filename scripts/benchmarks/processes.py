@@ -102,7 +102,7 @@ class Heavy(nn.Module):
         return self.head(images.flatten(1))
 
 
-def instep_save(device: str) -> Result:
+def our_save(device: str) -> Result:
     """Seconds that training stands still for a save, with the last and the best checkpoint."""
     with tempfile.TemporaryDirectory(dir=".") as folder:
         settings = ["logger=none", "trainer.gpus=1", "trainer.max_steps=4", "trainer.val_every=1"]

@@ -5,6 +5,7 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import OURS
 from .cases import Case
 
 LIKE_LOSS = 0.2  # the contenders shuffle and initialise differently
@@ -73,7 +74,7 @@ def chart(measured: list[Measured], path: Path) -> None:
             [abs(end(each.figures(name)) - each.median(name)) for name in names]
             for end in (min, max)
         ]
-        colours = ["tab:blue" if name.startswith("instep") else "silver" for name in names]
+        colours = ["tab:blue" if name.startswith(OURS) else "silver" for name in names]
         axes.bar_label(axes.barh(names, medians, xerr=spread, color=colours), fmt="%.3g", padding=3)
         axes.set_title(f"{each.case.title} ({each.case.unit})", loc="left", fontsize=10)
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -1,16 +1,16 @@
-"""Under torchrun: times one of instep and a bare DDP loop after the other, and prints JSON."""
+"""Under torchrun: times our loop and a bare DDP loop in turn, and prints JSON."""
 
 import json
 import sys
 
 import torch.distributed as dist
 
-from . import contenders
+from . import OURS, contenders
 from .cases import FASHION_MLP
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    entries = {"instep": contenders.instep, "bare DDP loop": contenders.bare}
+    entries = {OURS: contenders.ours, "bare DDP loop": contenders.bare}
     results: dict[str, list] = {name: [] for name in entries}
     for _ in range(int(sys.argv[1])):
         for name, contender in entries.items():

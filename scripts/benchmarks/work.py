@@ -129,7 +129,7 @@ class Clock:
 
 
 class Ticking(Schedule):
-    """A constant schedule: it is the one thing that instep asks before every step."""
+    """A constant schedule: it is the one thing that our loop asks before every step."""
 
     clock: Clock
 

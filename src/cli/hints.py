@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from ..launch.placement import Seat, find_seat
+from ..launch.seat import Seat, find_seat
 
 
 def as_given() -> str:

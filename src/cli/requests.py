@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from .. import config as configs
 from ..config import Config
 from ..jobs.request import Request
-from ..launch import placement
+from ..launch.seat import find_seat
 from ..utils.errors import Refused
 from ..utils.run_folder import RunFolder, find_checkpoint
 from . import checks
@@ -36,7 +36,7 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
             "A stored config is already resolved, so vars has no effect. Set the key itself."
         )
     stored: Config = configs.read(folder.config) | {"run_dir": str(folder.path)}
-    if placement.find_seat() is not None:  # the job decides
+    if find_seat() is not None:  # the job decides
         stored["trainer"] |= {"gpus": "auto", "nodes": "auto"}
     if "node_rank" in stored["launcher"]:  # what is stored is node 0's
         stored["launcher"]["node_rank"] = None

@@ -14,7 +14,8 @@ from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 
 from ..jobs.request import Request
-from ..launch import naming, placement
+from ..launch import naming
+from ..launch.seat import find_seat
 from ..report import sweep_table
 from ..utils import imports, signals
 from ..utils.errors import Refused, RunFailed
@@ -42,7 +43,7 @@ def is_wanted(composer: Composer, overrides: Sequence[Override], flag: bool) -> 
 
 
 def run(composer: Composer, overrides: Sequence[Override], command: str) -> None:
-    if placement.find_seat() is not None:
+    if find_seat() is not None:
         raise Refused(
             "A sweep starts its own ranks. Run it without torchrun, or with launcher=slurm."
         )
@@ -120,7 +121,7 @@ class Sweep:
         return replace(request, resume_command=""), values
 
     def _rehearse(self, request: Request) -> None:
-        from ..jobs.preparation import rehearse
+        from ..jobs.rehearsal import rehearse
 
         config = request.config
         sections = ("data", "model", "task", "checkpoint", "early_stop", "schedule", "init_from")

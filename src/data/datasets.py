@@ -14,6 +14,8 @@ from . import splitting, tensors
 from .indexed import IndexedSplit
 from .streams import StreamSplit
 
+LEAST_CLASS_SIZE = 10  # on average, for a cut by class
+
 
 def from_datasets(
     train: Any,
@@ -59,9 +61,12 @@ def from_datasets(
     if folds and val is not None:
         raise Refused("data.folds cuts its own validation sets. Set data.val=null.")
     labels = np.zeros(len(train), dtype=int) if found is None else found
+    # Integers that seldom repeat are a regression's targets, or too few to cut class by class.
+    by_class = len(labels) >= LEAST_CLASS_SIZE * len(np.unique(labels))
+    strata = labels if by_class else np.zeros_like(labels)
     # Whoever brings a validation set has made the splits, and keeps all of the training set.
-    rest, held = splitting.cut(labels, test_fraction if test is None and val is None else 0)
-    kept, cut = splitting.train_and_val(labels[rest], val_fraction * (val is None), folds, fold)
+    rest, held = splitting.cut(strata, test_fraction if test is None and val is None else 0)
+    kept, cut = splitting.train_and_val(strata[rest], val_fraction * (val is None), folds, fold)
     splits = {
         "train": split(train, rest[kept], training=True),
         "val": split(train, rest[cut]) if val is None else split(val),

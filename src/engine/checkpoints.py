@@ -8,11 +8,9 @@ from typing import Any
 
 from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import RunFailed
-from ..utils.run_folder import RunFolder
+from ..utils.run_folder import BEST, LAST, PREVIOUS, RunFolder
 from .learner import Learner
 from .state import State
-
-LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
 
 
 def step_file(step: int) -> str:
@@ -39,7 +37,7 @@ class Checkpoints:
             self.folder.mkdir(exist_ok=True)
             with files.replacing(last) as new:
                 checkpoint_file.write(new, content)
-                if state.step in state.kept:
+                if state.among_best:
                     files.link(new, self.folder / step_file(state.step))
                 if last.exists():
                     files.link(last, self.folder / PREVIOUS)

@@ -13,18 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ..utils import distributed, seeding
+from ..utils import distributed, python_state, seeding
 from ..utils.errors import RunFailed, first_line
 from ..utils.logging.console import say
 from ..utils.metrics import Mean
 from .data import Batch
 
 Logged = list[dict[str, Mean]]
+Step = Callable[[list[Batch]], Logged]
 
 
 class Graphed:
-    def __init__(self, eager: Callable[[list[Batch]], Logged], task: nn.Module, capturable: bool):
-        self.eager, self.task = eager, task
+    def __init__(self, eager: Step, task: nn.Module, device: torch.device, capturable: bool):
+        self.eager, self.task, self.device = eager, task, device
         self.obstacle = "" if capturable else "its optimizer is neither fused nor capturable"
         # DDP reads timers back from the GPU during its first ten passes.
         self.warmup_left = 11 if distributed.connected() else 3
@@ -73,21 +74,12 @@ class Graphed:
 
     def _host_state(self) -> dict[str, Any]:
         """What a replay would not advance, each under the sentence that says so."""
-        state: dict[str, Any] = {
+        attributes = python_state.digests(self.task, self.device)
+        return {
             "it draws random numbers on the CPU": seeding.host_state(),
             "gather() exchanges sizes on the CPU": distributed.groups.gathers,
+            **{f"it changes {name} in Python": value for name, value in attributes.items()},
         }
-        for module in self.task.modules():
-            for name, value in (vars(module) | module._buffers).items():
-                if isinstance(value, Tensor):
-                    value = (id(value), None if value.is_cuda else value._version)
-                elif isinstance(value, list | dict | set):
-                    value = len(value)
-                elif not isinstance(value, int | float | str):
-                    continue
-                change = f"it changes {type(module).__name__}.{name} in Python"
-                state.setdefault(change, []).append(value)
-        return state
 
     def _capture(self, batches: list[Batch]) -> str:
         """Records the step without running it. Returns what went wrong, if anything."""

@@ -29,7 +29,6 @@ class Learner:
         settings: Settings,
     ) -> None:
         self.task, self.total, self.plan = task.train(), total, plan
-        distributed.groups.accumulating = plan.accumulate > 1
         distributed.copy_from_first([t.data for t in (*task.parameters(), *_buffers(task))])
         phases = task.phases()
         self.updates: dict[str, Update] = {}
@@ -57,7 +56,7 @@ class Learner:
         self._run: Callable[[list[Batch]], list[dict[str, Mean]]] = self._eager
         if settings.cuda_graph:
             capturable = all(update.capturable for update in self.updates.values())
-            self._run = Graphed(self._eager, task, capturable)
+            self._run = Graphed(self._eager, task, plan.device, capturable)
 
     def step(self, batches: list[Batch], steps_done: int) -> list[dict[str, Mean]]:
         """One update of every phase. What it draws follows from the seed, step and rank."""

@@ -44,7 +44,7 @@ def train(
 ) -> News | None:
     """Trains until `state` has an outcome. If a signal or the clock comes first, says which."""
     while not state.outcome(timetable.total):
-        # Step. Nothing here waits for the GPU.
+        # Step, without waiting for the GPU. A resumed run may owe a validation first.
         if not state.owes_validation:
             activity.current.step = state.step + 1
             for means in learner.step(next(batches), state.step):
@@ -61,25 +61,26 @@ def train(
         logger.progress(state.step)  # while the GPU is still busy
 
         # Agree on signals and clocks. A loss that is not finite fails every rank here.
-        news = poll.agree(state.step, state.window.drain())
+        first_bad_step = state.window.drain()
+        news = poll.agree(state.step, first_bad_step)
 
         # Validate. A stop may cut this short; the resumed run then begins with it.
-        line = {}
+        scored = {}
         if state.owes_validation and not news.stop:
             learner.synchronize(state.step)
             scores = validate()  # the same numbers on every rank
             if scores is not None:
                 state.record(scores.metrics)
-                line = scores.metrics | scores.media
+                scored = scores.metrics | scores.media
             news = poll.agree(state.step)
 
         # Log. All ranks reduce, and rank 0 writes.
         if logs and not state.owes_validation:
-            logger.log(state.step, state.window.reduce() | learner.rates() | line)
+            logger.log(state.step, state.window.reduce() | learner.rates() | scored)
 
         # Save. This returns once every rank can open the file.
         outcome = state.outcome(timetable.total)
-        if saves or outcome or news.stop or news.save_by_clock or state.step in state.kept:
+        if saves or outcome or news.stop or news.save_by_clock or state.among_best:
             learner.synchronize(state.step)
             logger.flush()
             checkpoints.save(state, learner)

@@ -17,10 +17,14 @@ class State:
     early_stop: Patience | None = None
     schedules: Sequence[Schedule] = ()
     step: int = 0
-    owes_validation: bool = False  # a stop cut this step's validation short
+    owes_validation: bool = False  # it is due at this step, and has not been recorded yet
     validations: dict[int, dict[str, float]] = field(default_factory=dict)
     kept: list[int] = field(default_factory=list)  # the best steps, the best one first
     window: Window = field(default_factory=Window)  # training metrics since the last log
+
+    @property
+    def among_best(self) -> bool:
+        return self.step in self.kept
 
     def record(self, metrics: dict[str, float]) -> None:
         self.validations[self.step] = metrics

@@ -27,7 +27,7 @@ class Goal:
 
 @dataclass
 class Patience:
-    """Runs out after `limit` validations in a row without a gain of more than `min_delta`."""
+    """Early stopping: it runs out after `limit` validations without a gain above `min_delta`."""
 
     goal: Goal
     limit: int
@@ -61,7 +61,7 @@ class News:
 
 
 class Poll:
-    """Lets the ranks compare signals, clocks and losses about once a second, not every step."""
+    """Lets the ranks compare signals, `max_time` and losses about once a second."""
 
     def __init__(self, step: int, deadline: float, save_interval: float) -> None:
         self.deadline, self.save_interval = deadline, save_interval

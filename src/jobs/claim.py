@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 
 from ..engine.checkpoints import ranks_without
-from ..utils import activity, distributed, files
+from ..utils import distributed, files
 from ..utils.errors import Refused
 from ..utils.run_folder import RunFolder
 
@@ -55,4 +55,3 @@ def check_shared(folder: RunFolder, timeout: float) -> None:
             f"Ranks {blind} on {', '.join(sorted({hosts[rank] for rank in blind}))} cannot see "
             f"{folder.path}. Set run_dir to a folder on a file system that all nodes share."
         )
-    activity.current.stacks = folder.live

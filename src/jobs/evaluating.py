@@ -17,7 +17,7 @@ from ..utils.errors import Ending, Refused, RunFailed
 from ..utils.logging.console import say, short, warn
 from ..utils.logging.folder import Folder
 from ..utils.logging.logger import Logger
-from ..utils.run_folder import RunFolder
+from ..utils.run_folder import FORMAT, RunFolder
 from . import narration
 from .job import Job
 
@@ -72,6 +72,7 @@ class Evaluating(Job):
     def _write(self, folder: RunFolder, scores: Scores, step: int) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.update_summary(
+            format=FORMAT,
             status="finished",
             reason=None,
             checkpoint=self.config["ckpt"],
@@ -85,7 +86,7 @@ class Evaluating(Job):
     def abandon(self, ending: Ending, arose_here: bool) -> None:
         if self.folder is not None and arose_here and isinstance(ending, RunFailed):
             self.folder.path.mkdir(parents=True, exist_ok=True)
-            self.folder.update_summary(checkpoint=self.config["ckpt"], metrics={})
+            self.folder.update_summary(format=FORMAT, checkpoint=self.config["ckpt"], metrics={})
             self.folder.mark(ending)
 
 

@@ -1,8 +1,7 @@
-"""Builds the data and the task, and refuses what would otherwise fail an epoch later."""
+"""Builds what the loop works on, new or from a checkpoint."""
 
 from collections.abc import Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,17 +11,14 @@ from .. import build
 from ..config import Config
 from ..data.overfit import one_batch
 from ..engine import weights
-from ..engine.data import Data, Plan, Split
-from ..engine.evaluation import evaluate, evaluating
+from ..engine.data import Data, Plan
 from ..engine.learner import Learner
 from ..engine.loop import Timetable
 from ..engine.state import State
 from ..engine.task import Task
-from ..engine.update import autocast
-from ..utils import checkpoint_file, distributed
-from ..utils.errors import Refused, RunFailed, did_you_mean, first_few
+from ..utils import checkpoint_file
+from ..utils.errors import Refused, first_few
 from ..utils.logging.console import say, warn
-from ..utils.metrics import Mean
 from ..utils.run_folder import find_checkpoint
 
 STREAM_VAL_EVERY = 1000  # a stream has no epochs
@@ -48,7 +44,7 @@ def assemble(
     if saved:
         task = build.task(config, data.info, device, restoring=True)
     else:
-        task = _new_task(config, data, device)
+        task = new_task(config, data, device)
     learner = build.learner(config, task, timetable.total, plan)
     state = build.state(config, learner)
     if saved:
@@ -87,7 +83,7 @@ def _timetable(config: Config, data: Data) -> Timetable:
     )
 
 
-def _new_task(config: Config, data: Data, device: torch.device) -> Task:
+def new_task(config: Config, data: Data, device: torch.device) -> Task:
     def initialise(model: nn.Module) -> None:
         if config["init_from"]:
             _load_what_fits(model, config["init_from"])
@@ -107,46 +103,3 @@ def _load_what_fits(model: nn.Module, source: str) -> None:
     say(f"Starting from {len(fitting)} tensors of {path}.")
     if problems:
         warn(f"These do not fit, and start fresh:{listed}")
-
-
-def check_monitors(config: Config, task: Task, val: Split, plan: Plan) -> None:
-    """Evaluates one batch. Only a metric that `score` gives needs a whole validation."""
-    sections = {name: config.get(name) or {} for name in ("early_stop", "schedule", "checkpoint")}
-    monitors = {name: part["monitor"] for name, part in sections.items() if "monitor" in part}
-    dtype = build.dtype(config, plan.device)
-
-    def averaged() -> list[str]:
-        lone = replace(plan, world_size=1, num_workers=0)
-        with closing(val.eval_batches(lone)) as batches:  # type: ignore[type-var]
-            for _, batch in batches:
-                with evaluating(task), autocast(plan.device, dtype):
-                    outputs: Mapping[str, Any] = task.evaluate(batch)
-                return [f"val/{key}" for key, value in outputs.items() if isinstance(value, Mean)]
-        return []
-
-    reported = distributed.on_first("trying a validation batch", averaged)
-    if not set(monitors.values()) <= set(reported):
-        scores = evaluate(task, val, "val", plan, dtype)
-        reported += [name for name in (scores.metrics if scores else ()) if name not in reported]
-    for section, monitor in monitors.items():
-        if monitor not in reported:
-            raise Refused(
-                f"{section}.monitor is {monitor}, which the task does not report."
-                f"{did_you_mean(monitor, reported)} It reports {', '.join(reported)}."
-            )
-
-
-def rehearse(config: Config) -> None:
-    """Tries the set-up here on the CPU, before a queue or a sweep spends hours on it."""
-    cpu = torch.device("cpu")
-    try:
-        data = training_data(config)
-        plan = build.lone_plan(config, cpu)
-        plan = replace(plan, eval_samples=plan.eval_batch_size)
-        task = _new_task(config, data, cpu)
-        with suppress(RunFailed):  # `score` may need more than one batch
-            check_monitors(config, task, data.splits["val"], plan)
-    except Refused:
-        raise
-    except Exception as error:  # it may work where the job runs
-        warn(f"The set-up could not be tried here ({type(error).__name__}: {error}).")

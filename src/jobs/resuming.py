@@ -9,13 +9,13 @@ from typing import Any
 
 from .. import config as configs
 from ..config import Config
-from ..engine.checkpoints import LAST, step_file
+from ..engine.checkpoints import step_file
 from ..engine.data import Data
 from ..engine.state import State
 from ..utils import checkpoint_file, files
 from ..utils.errors import Refused
 from ..utils.logging.console import warn
-from ..utils.run_folder import DONE, RunFolder
+from ..utils.run_folder import DONE, LAST, RunFolder
 
 Changes = dict[str, tuple[Any, Any]]
 

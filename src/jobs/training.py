@@ -7,19 +7,20 @@ from functools import partial
 
 from .. import build
 from ..engine import loop, weights
-from ..engine.checkpoints import LAST, Checkpoints, best, step_file
+from ..engine.checkpoints import Checkpoints, best, step_file
 from ..engine.evaluation import Scores, evaluate
 from ..engine.stopping import News, Poll
 from ..utils import activity, checkpoint_file, distributed, signals
 from ..utils.errors import Ending, Interrupted
 from ..utils.rules import seconds
-from ..utils.run_folder import DONE
+from ..utils.run_folder import DONE, LAST
 from . import narration, preparation, resuming
 from .claim import check_shared
 from .job import Job
 from .preparation import Parts
 from .profiling import observed
 from .records import Records
+from .rehearsal import check_monitors
 
 
 class Training(Job):
@@ -46,6 +47,7 @@ class Training(Job):
         config, folder = self.config, records.folder
         timeout = seconds(config["trainer"]["timeout"])
         check_shared(folder, timeout)
+        activity.current.stacks = folder.live
         found = distributed.on_first("reading checkpoints", lambda: resuming.survey(folder))
         with activity.slow("building the data and the model"):
             data = preparation.training_data(config)
@@ -53,7 +55,7 @@ class Training(Job):
             if saved:
                 resuming.check_data(folder, saved["data"], data, earlier.changes)
             parts = preparation.assemble(config, data, self.device, saved)
-        preparation.check_monitors(config, parts.task, data.splits["val"], parts.plan)
+        check_monitors(config, parts.task, data.splits["val"], parts.plan)
         description = {"config": config, "data": resuming.describe(data)}
         checkpoints, state = Checkpoints(folder, description, timeout), parts.state
 
@@ -86,8 +88,9 @@ class Training(Job):
         source = parts.data.splits["train"].train_batches(parts.plan, state.step)
         batches = observed(source, traces, timetable.total - state.step)
         learner, logger = parts.learner, records.logger
+        accumulating = distributed.accumulating(parts.plan.accumulate > 1)
         signals.defer()
-        with closing(batches), activity.timed("loop"):
+        with closing(batches), accumulating, activity.timed("loop"):
             return loop.train(
                 learner, batches, validate, state, timetable, poll, checkpoints, logger
             )

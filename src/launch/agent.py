@@ -15,8 +15,9 @@ from typing import NoReturn
 
 from ..jobs.request import Request
 from ..utils import files, imports, signals
-from ..utils.errors import ENDINGS, Ending, RunFailed, exit_status, first_line, pack
+from ..utils.errors import Ending, RunFailed, as_ending, exit_status, first_line, pack
 from ..utils.logging.console import flush_streams
+from .seat import find_seat
 
 
 def main(exchange: Path) -> NoReturn:
@@ -65,7 +66,7 @@ def _run_rank(exchange: Path, agent: int) -> None:
     signals.exit_with_parent(agent)
     faulthandler.enable()  # a crash in C code leaves a stack
     with imports.heavy():
-        from . import placement, rank
+        from . import rank
 
     def report(ending: Ending, _arose_here: bool) -> None:
         files.write_text(exchange / "ending.json", json.dumps(pack(ending)))
@@ -74,8 +75,9 @@ def _run_rank(exchange: Path, agent: int) -> None:
     with signals.listening():
         try:
             (exchange / "started").touch()
-            result = rank.run(request, placement.find_seat(), report, exchange / "stop")
-        except ENDINGS as ending:
+            result = rank.run(request, find_seat(), report, exchange / "stop")
+        except BaseException as error:
+            ending = as_ending(error, f"Rank {os.environ['RANK']}, at start-up,")
             if not (exchange / "ending.json").exists():
                 report(ending, True)
             flush_streams()

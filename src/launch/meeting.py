@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import struct
+import subprocess
 import time
 import uuid
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from datetime import timedelta
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from ..utils.errors import RunFailed, first_line
-from .placement import Seat, meeting_point
+from ..utils.errors import Refused, RunFailed, first_line
+from .seat import Seat
 
 SHORTEST_WAIT = 20.0  # seconds; ranks finish importing torch at different times
 _SIOCGIFADDR = 0x8915
@@ -29,7 +30,7 @@ class Meeting:
 
 
 def meet(seat: Seat, timeout: float) -> Meeting:
-    address, port = meeting_point(seat)
+    address, port = _meeting_point(seat)
     timeout = max(timeout, SHORTEST_WAIT)
     hosts = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
@@ -58,6 +59,26 @@ def meet(seat: Seat, timeout: float) -> Meeting:
         # Left alone, gloo goes by the host's name, which often means loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return Meeting(*(PrefixStore(welcome["round"], each) for each in (store, connect())))
+
+
+def _meeting_point(seat: Seat) -> tuple[str, int]:
+    """Rank 0's address and port."""
+    env = os.environ
+    address, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
+    if seat.by_srun and not address:
+        first = _scontrol("show", "hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
+        # A node's name need not resolve.
+        address = _scontrol("show", "node", first).partition("NodeAddr=")[2].split()[0]
+    if seat.by_srun and not port:  # below the ports that Linux hands out, and apart for each step
+        port = str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 12000)
+    return str(address), int(port or 29500)
+
+
+def _scontrol(*arguments: str) -> str:
+    try:
+        return subprocess.check_output(["scontrol", *arguments], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Refused(f"scontrol failed ({error}). Export MASTER_ADDR, rank 0's address.") from None
 
 
 # A store outlives a restart by torchrun, and still holds the last attempt's keys. So every rank

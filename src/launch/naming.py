@@ -9,7 +9,7 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from . import placement
+from . import seat
 
 RUNS = Path("runs")
 _calls = count()
@@ -25,7 +25,7 @@ def folder_for_training() -> Path:
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")  # LOGS/attempt_N/RANK/error.json
     if "SLURM_JOB_ID" in os.environ:
         job = label = f"job{os.environ['SLURM_JOB_ID']}"
-        restarted = placement.restarted()  # job ids come round again: a first start must not look
+        restarted = seat.restarted()  # job ids come round again: a first start must not look
     elif "attempt_" in error_file:
         job, label, restarted = error_file.rpartition("attempt_")[0], "torchrun", True
     else:

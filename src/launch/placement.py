@@ -1,77 +1,14 @@
-"""Whether this process is already a rank of some job, and which device and ranks a run gets."""
+"""Which device and how many ranks a run gets."""
 
 import os
-import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
-from ..config import Config, flatten
-from ..utils import signals
+from ..config import Config, targets
 from ..utils.errors import Refused
+from .seat import Seat
 
 CPU_RANK_LIMIT = 16  # on one node; each rank takes about 0.4 GB
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's ids for the batch script and for salloc's shell
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A process's place in a job that torchrun or srun started."""
-
-    rank: int
-    world_size: int
-    local_rank: int
-    local_size: int
-    nodes: int
-    by_srun: bool = False
-
-
-def find_seat() -> Seat | None:
-    env = os.environ
-    if all(name in env for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
-        world_size = int(env["WORLD_SIZE"])
-        local_size = int(env.get("LOCAL_WORLD_SIZE", world_size))
-        nodes = int(env.get("GROUP_WORLD_SIZE", world_size // local_size))
-        return Seat(int(env["RANK"]), world_size, int(env["LOCAL_RANK"]), local_size, nodes)
-    # SLURM_NTASKS is also set in shells where no other task exists; a step's variables are not.
-    in_step = int(env.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) < _FIRST_SPECIAL_STEP
-    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
-    if in_step and "SLURM_PTY_PORT" not in env and (tasks > 1 or "MASTER_PORT" in env):
-        nodes = int(env["SLURM_STEP_NUM_NODES"])
-        rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
-        return Seat(rank, tasks, local_rank, -(-tasks // nodes), nodes, by_srun=True)
-    return None
-
-
-def restarted() -> bool:
-    """Whether SLURM or torchrun has started this job again."""
-    return any(int(os.environ.get(f"{by}_RESTART_COUNT", 0)) for by in ("SLURM", "TORCHELASTIC"))
-
-
-def exit_with_torchrun() -> None:
-    """Its ranks would outlive a torchrun that is killed."""
-    if find_seat() is not None and "TORCHELASTIC_RUN_ID" in os.environ:
-        signals.exit_with_parent(os.getppid())
-
-
-def meeting_point(seat: Seat) -> tuple[str, int]:
-    """Rank 0's address and port."""
-    env = os.environ
-    address, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
-    if seat.by_srun and not address:
-        first = _scontrol("show", "hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
-        # A node's name need not resolve.
-        address = _scontrol("show", "node", first).partition("NodeAddr=")[2].split()[0]
-    if seat.by_srun and not port:  # below the ports that Linux hands out, and apart for each step
-        port = str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 12000)
-    return str(address), int(port or 29500)
-
-
-def _scontrol(*arguments: str) -> str:
-    try:
-        return subprocess.check_output(["scontrol", *arguments], text=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise Refused(f"scontrol failed ({error}). Export MASTER_ADDR, rank 0's address.") from None
 
 
 def gpu_count() -> int:
@@ -172,8 +109,8 @@ def _check_ranks(config: Config, ranks: int, device: str) -> None:
 
 def check_importable(config: Config) -> None:
     """New processes cannot see what a notebook cell or the calling script defines."""
-    for key, target in flatten(config).items():
-        if key.endswith("_target_") and target.startswith("__main__."):
+    for target in targets(config):
+        if target.startswith("__main__."):
             where = Path(getattr(sys.modules["__main__"], "__file__", "a cell")).name
             raise Refused(
                 f"{target} is defined in {where}, which other processes cannot import. "

@@ -20,7 +20,7 @@ from ..utils.rules import seconds
 from ..utils.watchdog import Conclude, Watchdog
 from . import placement
 from .meeting import Meeting, meet
-from .placement import Seat
+from .seat import Seat
 
 JOBS: dict[str, type[Job]] = {"train": Training, "eval": Evaluating, "check": Checking}
 

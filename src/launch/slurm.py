@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..config import Config
-from ..jobs import preparation
+from ..jobs import rehearsal
 from ..jobs.request import Request
 from ..utils import files
 from ..utils.errors import Refused
@@ -44,11 +44,12 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
             "A job array has one shape. Do not sweep trainer.gpus, trainer.nodes or launcher."
         )
     _check_not_queued(folder)
-    placement.check_importable(config)
+    for request in requests:
+        placement.check_importable(request.config)
     if config["launcher"]["rehearse"] and not array:  # a sweep has tried its trials already
-        preparation.rehearse(config)
+        rehearsal.rehearse(config)
 
-    copies = snapshot.plan(config)
+    copies = snapshot.plan([request.config for request in requests])
     remove_folder = files.make_folder(folder)
     code = snapshot.take(copies, folder)
     (code / "requests.json").write_text(json.dumps([asdict(request) for request in requests]))
@@ -60,7 +61,10 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
         *_options(config),
         *(str(code / "slurm" / "multinode.sh"), "--submitted", str(code / "requests.json")),
     ]
-    environment = os.environ | {"INSTEP_PROJECT": str(code), "INSTEP_PYTHON": sys.executable}
+    environment = os.environ | {
+        "INSTEP_PROJECT": str(code),
+        "INSTEP_PYTHON": sys.executable,
+    }
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         shutil.rmtree(code)

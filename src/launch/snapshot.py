@@ -8,7 +8,7 @@ import sysconfig
 from itertools import count
 from pathlib import Path
 
-from ..config import Config, flatten
+from ..config import Config, targets
 from ..utils import provenance
 from ..utils.errors import Refused
 from ..utils.project import PACKAGE, ROOT, SOURCE
@@ -18,10 +18,10 @@ SIZE_LIMIT = 200 * 2**20
 _LEFT_OUT = ("__pycache__", "runs", "wandb")
 
 
-def plan(config: Config) -> dict[Path, Path]:
+def plan(configs: list[Config]) -> dict[Path, Path]:
     """The files of src/, conf/, slurm/ and the user's own modules, by their place in the copy."""
     trees = {"src": SOURCE, "slurm": ROOT / "slurm", "conf": ROOT / "conf"}
-    trees |= {f"modules/{path.name}": path for path in _own_modules(config)}
+    trees |= {f"modules/{path.name}": path for path in _own_modules(configs)}
     copies = {
         Path(name, file.relative_to(tree)): file
         for name, tree in trees.items()
@@ -57,8 +57,8 @@ def _is_code(path: Path) -> bool:
     return not any(part.startswith(".") or part in _LEFT_OUT for part in path.parts)
 
 
-def _own_modules(config: Config) -> set[Path]:
-    """Imported modules that are no library's: the config's targets, and their neighbours."""
+def _own_modules(configs: list[Config]) -> set[Path]:
+    """Imported modules that are no library's: the configs' targets, and their neighbours."""
     libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     paths = {}
     for name, module in list(sys.modules.items()):
@@ -67,6 +67,6 @@ def _own_modules(config: Config) -> set[Path]:
             places = list(spec.submodule_search_locations or [spec.origin] * spec.has_location)
             if places and not any(map(Path(places[0]).is_relative_to, libraries)):
                 paths[name] = Path(places[0]).absolute()
-    targets = [value for key, value in flatten(config).items() if key.endswith("_target_")]
-    homes = {paths[top].parent for target in targets if (top := target.partition(".")[0]) in paths}
+    named = {target.partition(".")[0] for target in targets(configs)}
+    homes = {paths[name].parent for name in named & paths.keys()}
     return {path for path in paths.values() if path.parent in homes}

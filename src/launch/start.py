@@ -10,11 +10,12 @@ from ..utils.errors import Ending, Interrupted
 from ..utils.logging.console import complain, console
 from ..utils.run_folder import RunFolder
 from . import local, naming, placement, rank, slurm
+from .seat import find_seat, restarted
 
 
 def prepare(request: Request) -> Request:
     """Settles the ranks and the folder, and refuses what can be refused before a rank starts."""
-    seat = placement.find_seat()
+    seat = find_seat()
     config = placement.place(request.config, seat)
     if request.kind != "check" and config["run_dir"] is None:
         training = request.kind == "train"
@@ -27,12 +28,12 @@ def prepare(request: Request) -> Request:
         resuming.inspect(folder, config)
         if not config["launcher"].get("node_rank") and folder.is_live():
             raise folder.in_use()
-    return replace(request, config=config, restarted=placement.restarted())
+    return replace(request, config=config, restarted=restarted())
 
 
 def start(request: Request, *, apart: bool = False) -> Path | None:
     """Runs a prepared request. With `apart`, even a single rank gets a process of its own."""
-    config, seat = request.config, placement.find_seat()
+    config, seat = request.config, find_seat()
     if seat is not None:
         folder = rank.run(request, seat, _show_once)
     elif request.kind == "train" and _already_done(request):

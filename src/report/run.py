@@ -1,6 +1,5 @@
 """A run's folder, as an object."""
 
-import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import DictConfig
 
 from .. import config as configs
+from ..utils import files
 from ..utils.errors import Refused
 from ..utils.run_folder import RunFolder, find_checkpoint
 
@@ -54,8 +54,7 @@ class Run:
         path = RunFolder(self.folder).predictions
         if not path.exists():
             raise Refused(f"{self.folder} has no predictions. Use evaluate(run).predictions.")
-        with path.open(encoding="utf-8", newline="") as file:
-            return list(csv.DictReader(file))
+        return files.read_csv(path)
 
     @cached_property
     def model(self) -> "nn.Module":
@@ -84,9 +83,13 @@ class Run:
             splits = build.data(config, self._checkpoint()["data"]["info"]).splits
             if split not in splits:
                 raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
-            plan = build.lone_plan(config, torch.device("cpu"))
-            for _, batch in splits[split].eval_batches(plan):
-                yield batch
+            batches = splits[split].eval_batches(build.lone_plan(config, torch.device("cpu")))
+        while True:
+            with seeding.preserved():  # not around the yield: the caller's draws are its own
+                _, batch = next(batches, (0, None))
+            if batch is None:
+                return
+            yield batch
 
     def _checkpoint(self) -> dict[str, Any]:
         from ..utils import checkpoint_file
@@ -96,8 +99,8 @@ class Run:
 
 def load_run(folder: str | Path) -> Run:
     """Opens a run, finished or not. Its config names code to run, so open only trusted ones."""
-    files = RunFolder(Path(folder).expanduser().resolve())
-    if not files.config.is_file():
+    found = RunFolder(Path(folder).expanduser().resolve())
+    if not found.config.is_file():
         raise Refused(f"{folder} is not a run's folder: it has no config.yaml.")
-    files.check_format()
-    return Run(files.path)
+    found.check_format()
+    return Run(found.path)

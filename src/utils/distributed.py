@@ -136,6 +136,15 @@ def alone() -> Iterator[None]:
         groups.alone = before
 
 
+@contextmanager
+def accumulating(in_force: bool) -> Iterator[None]:
+    groups.accumulating = in_force
+    try:
+        yield
+    finally:
+        groups.accumulating = False
+
+
 def gather(tensor: Tensor) -> Tensor:
     """All ranks' rows of `tensor`, in the order of the global batch. Differentiable.
 

@@ -31,7 +31,6 @@ class Interrupted(KeyboardInterrupt):
 
 
 Ending = Refused | RunFailed | Interrupted
-ENDINGS = (Refused, RunFailed, Interrupted)
 
 
 def exit_status(ending: Ending) -> int:

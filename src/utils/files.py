@@ -6,12 +6,15 @@ import io
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+_FORMULA = re.compile(r"'*\s*[=+@-]")
 
 
 @contextmanager
@@ -67,7 +70,8 @@ def make_folder(path: Path) -> Callable[[], None]:
 def one_at_a_time(folder: Path) -> Iterator[None]:
     """Makes processes take turns, so that the first does the work and the rest find it done."""
     with (folder / ".turn").open("a") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
+        with suppress(OSError):  # on a file system without locks, each does the work
+            fcntl.lockf(lock, fcntl.LOCK_EX)
         yield
 
 
@@ -90,7 +94,17 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]])
     write_text(path, text.getvalue())
 
 
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """The rows that `write_csv` got, as text."""
+    with path.open(encoding="utf-8", newline="") as file:
+        columns, *rows = ([_as_given(cell) for cell in row] for row in csv.reader(file))
+    return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
 def _as_text(cell: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running `=1+1`."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _as_given(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell

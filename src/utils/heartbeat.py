@@ -45,7 +45,8 @@ class Heartbeat:
             self.position, self.last_progress = position, self.beats
         self.slow_beats = self.slow_beats + 1 if now.slow_work else 0
         if self.slow_beats == int(self.timeout / BEAT) + 1 and self.world_size > 1:
-            warn(f"Rank {self.rank} is still {now.slow_work}. The other ranks wait for it.")
+            notice = f"Rank {self.rank} is still {now.slow_work}. The other ranks wait for it."
+            warn(notice, any_rank=True)
         status = {
             "host": socket.gethostname(),
             "pid": os.getpid(),

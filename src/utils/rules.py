@@ -40,9 +40,10 @@ def usual_mode(monitor: str) -> str | None:
     """Whether a metric of this name is usually minimised or maximised, if its name says."""
     if re.search("loss|error", monitor):
         return "min"
-    return "max" if re.search("accuracy|recall|precision|f1|nmi|auc|auroc", monitor) else None
+    return "max" if re.search(_SCORES, monitor.lower().replace("_", " ")) else None
 
 
+_SCORES = r"accuracy|recall|precision|f1|nmi|auc|auroc|\b(acc|r2|m?iou|dice|psnr|ssim|bleu)\b"
 _PART = r"(\d+(?:\.\d+)?)([smhd])"
 
 NULL = Rule("null", lambda value: value is None)

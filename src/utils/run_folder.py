@@ -13,6 +13,7 @@ from .secrets import redact
 
 FORMAT = 1  # of checkpoints and run folders; raise it only together with a migration
 DONE = ("finished", "early_stopped")
+LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
 
 
 def check_format(version: Any, path: Path) -> None:
@@ -39,15 +40,17 @@ class RunFolder:
         self._lock: int | None = None
 
     def own_paths(self) -> set[Path]:
-        """All that a run may have written here."""
-        named = {path for path in vars(self).values() if isinstance(path, Path)} - {self.path}
-        others = ("launch-*.diff", "curves.png", "media", "profile", "wandb", "tensorboard")
+        """What a training run may have written here, short of its end."""
+        named = [self.config, self.record, self.metrics, self.summary, self.log, self.error]
+        named += [self.checkpoints, self.live, self._lock_file]
+        others = ("launch-*.diff", "media", "profile", "wandb", "tensorboard")
         found = {path for pattern in others for path in self.path.glob(pattern)}
         return found | set(filter(Path.exists, named))
 
     def check_format(self) -> None:
-        if self.record.exists():
-            check_format(json.loads(self.record.read_text("utf-8"))["format"], self.path)
+        """A training run states its format in run.json, and an evaluation in its summary."""
+        for path in filter(Path.exists, (self.record, self.summary)):
+            check_format(json.loads(path.read_text("utf-8")).get("format", 1), self.path)
 
     def read_summary(self) -> dict[str, Any]:
         return json.loads(self.summary.read_text("utf-8")) if self.summary.exists() else {}
@@ -114,7 +117,7 @@ def find_checkpoint(source: str | Path) -> Path:
     """A checkpoint file itself, or a run folder's best one."""
     source = Path(source)
     folder = RunFolder(source).checkpoints
-    for path in (source, folder / "best.pt", folder / "last.pt"):
+    for path in (source, folder / BEST, folder / LAST):
         if path.is_file():
             return path
     what = "holds no checkpoint" if source.is_dir() else "does not exist"

@@ -52,6 +52,8 @@ REFUSALS = {
     "resume=nowhere": "is not a run's folder",
     "hydra.run.dir=x": "Set run_dir",
     "checkpoint.monitor=val/accuracy": "checkpoint.mode=max",
+    "checkpoint.monitor=val/r2": "checkpoint.mode=max",
+    "checkpoint.monitor=val/mean_IoU": "checkpoint.mode=max",
     "+early_stop=loss early_stop.monitor=val/los": "Did you mean val/loss?",
     "schedule=plateau schedule.monitor=val/auc": "val/samples, val/macro_f1",
 }

@@ -9,10 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
-from instep import Mean, Plan, Refused, RunFailed, Task, fit, load_config
+from instep import (
+    Data,
+    Mean,
+    Plan,
+    Refused,
+    RunFailed,
+    Split,
+    Task,
+    fit,
+    load_config,
+)
 from instep.data import splitting, tensors
 from instep.data.datasets import from_datasets
 from instep.data.images import ShiftAndFlip
+from tests import kit
 from tests.helpers import CONF, assert_same_run, fit_tiny, read_notes, samples_by_step, summary
 
 labels = st.lists(st.integers(0, 4), min_size=5, max_size=80).map(np.array)
@@ -34,6 +45,39 @@ def test_the_folds_validate_on_every_sample_once_and_evenly(labels, folds):
     for label in set(labels):
         counts = [(labels[part] == label).sum() for part in held]
         assert max(counts) - min(counts) <= 1
+
+
+@pytest.mark.parametrize("largest", [3, 500, 2000, 10**7])
+def test_integer_targets_of_a_regression_are_cut_by_the_given_fractions(largest):
+    targets = torch.randint(largest, (1000,), generator=torch.Generator().manual_seed(0))
+    splits = from_datasets(TensorDataset(torch.zeros(1000, 1), targets)).splits
+    assert [splits[name].size for name in ("test", "val")] == pytest.approx([100, 90], abs=2)
+
+
+class Plain(Split):
+    """The contract at its barest: iterators that are no generators."""
+
+    size, points = 64, kit.Points(64)
+
+    def train_batches(self, plan, start):
+        batches = plan.train_indices(self.size, start)
+        return map(lambda rows: [self.points[rows[share]] for share in plan.shares()], batches)
+
+    def eval_batches(self, plan):
+        batches = [torch.tensor(rows) for rows in plan.eval_indices(self.size)]
+        return iter([(len(rows), self.points[rows]) for rows in batches])
+
+
+def own_source():
+    return Data({"train": Plain(), "val": Plain()})
+
+
+def test_a_source_of_ones_own_needs_only_the_contract():
+    config = load_config(["experiment=tiny", "trainer.max_steps=20"], CONF)
+    sizes = {"batch_size": 16, "eval_batch_size": None, "num_workers": 0}
+    config.data = {"_target_": f"{__name__}.own_source", **sizes}
+    run = fit(config)
+    assert run.metrics["val/distinct"] == 64 and run.metrics["val/accuracy"] > 0.5
 
 
 def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one():

@@ -93,8 +93,12 @@ def test_a_failure_of_rank_0_work_reaches_every_rank(runs):
     assert "ArithmeticError: cannot score" in errors(runs, "bad-score")
 
 
-@pytest.mark.parametrize("name", ["slow-score", "slow-data"])
-def test_honest_slow_work_may_outlast_the_timeout(runs, name):
+@pytest.mark.parametrize(
+    ("name", "notice"),
+    [("slow-score", "Rank 0 is still scoring"), ("slow-data", "Rank 1 is still building the data")],
+)
+def test_honest_slow_work_may_outlast_the_timeout_with_a_notice(runs, name, notice):
+    assert notice in next(runs.glob("notes-*/output")).read_text()
     assert read_notes(runs / f"{name}-notes", "fault")
     assert summary(runs / name)["status"] == "finished"
 

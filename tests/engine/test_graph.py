@@ -84,7 +84,7 @@ class Cropping:
 class Unreplayable(Task):
     def __init__(self, model, habit):
         super().__init__(model)
-        self.habit, self.calls = habit, 0
+        self.habit, self.calls, self.dice = habit, 0, np.random.default_rng(0)
 
     def loss(self, batch):
         losses = F.cross_entropy(self.model(batch[0]), batch[1], reduction="none")
@@ -92,6 +92,8 @@ class Unreplayable(Task):
             losses = losses / 2
         if self.habit == "draws":
             losses = losses * np.random.uniform()
+        if self.habit == "mixes" and self.training:
+            losses = losses * self.dice.beta(2, 2)
         if self.habit == "counts" and self.training:
             self.calls += 1
             losses = losses / self.calls
@@ -139,6 +141,7 @@ def test_a_resumed_graph_gives_the_bits_of_an_unbroken_one(work):
     [
         ("reads", "waits for the GPU at test_graph.py"),
         ("draws", "draws random numbers on the CPU"),
+        ("mixes", "changes Unreplayable.dice in Python"),
         ("counts", "changes Unreplayable.calls in Python"),
         ("waits", "because"),
     ],

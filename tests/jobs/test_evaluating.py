@@ -6,7 +6,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from instep import Mean, Refused, Rows, RunFailed, evaluate, fit, load_config
+from instep import (
+    Mean,
+    Refused,
+    Rows,
+    RunFailed,
+    evaluate,
+    fit,
+    load_config,
+    load_run,
+)
 from tests import ROOT, kit
 from tests.helpers import EVAL, contents, fit_tiny, read_notes, summary
 
@@ -49,6 +58,14 @@ def test_an_evaluation_never_overwrites_a_run_or_scores_a_model_that_does_not_fi
     with pytest.raises(Refused, match="does not fit the model"):
         evaluate("run", ["model.plain=true"])
     assert contents("run") == before and not Path("runs").exists()
+
+
+def test_an_evaluation_of_a_newer_format_is_refused():
+    scored = evaluate(fit_tiny("run", "debug=fast"), ["run_dir=out"])
+    assert load_run("out") == scored and scored.summary["format"] == 1
+    Path("out/summary.json").write_text(json.dumps(scored.summary | {"format": 2}))
+    with pytest.raises(Refused, match="has format 2"):
+        load_run("out")
 
 
 class Wide(kit.Scripted):

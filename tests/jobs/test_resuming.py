@@ -238,7 +238,11 @@ def test_a_newer_format_is_refused(stopped):
 def test_a_stored_run_of_format_1_opens_and_resumes():
     shutil.copytree(ROOT / "tests" / "stored" / "format_1", "run")
     expected = json.loads(Path("run/expected.json").read_text())
-    assert load_run("run").status == "interrupted"
+    stored = load_run("run")
+    assert stored.status == "interrupted"
+    batches = [(stored.model(inputs), labels) for inputs, labels in stored.batches("val")]
+    loss = torch.nn.functional.cross_entropy(*map(torch.cat, zip(*batches, strict=True)))
+    assert loss.item() == pytest.approx(summary("run")["best"]["value"], rel=1e-4)
     assert evaluate("run", ["split=val"]).metrics["val/loss"] == pytest.approx(
         summary("run")["best"]["value"], rel=1e-4
     )

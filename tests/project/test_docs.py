@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-import instep
+from instep import __all__ as public_names
 from instep.cli import schema
 from tests import ROOT
 from tests.helpers import summary
@@ -45,7 +45,7 @@ def test_the_key_reference_lists_exactly_the_schema():
 
 def test_the_python_page_lists_every_public_name():
     page = (ROOT / "docs/python.md").read_text()
-    assert [name for name in instep.__all__ if not re.search(rf"`{name}\b", page)] == []
+    assert [name for name in public_names if not re.search(rf"`{name}\b", page)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

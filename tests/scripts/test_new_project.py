@@ -40,6 +40,13 @@ def test_a_folder_that_is_not_empty_is_refused():
     assert list(Path().iterdir()) == [Path("mine.txt")]
 
 
+@pytest.mark.parametrize("name", ["z", "a_long_name_for_a_lab"])
+def test_a_fork_passes_ruff_under_a_short_and_a_long_name(name):
+    run(sys.executable, ROOT / SCRIPT, name, "fork")
+    run("ruff", "check", ".", cwd="fork")
+    run("ruff", "format", "--check", ".", cwd="fork")
+
+
 def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, tmp_path):
     run(sys.executable, ROOT / SCRIPT, "my_lab", "fork", *BARE)
     assert run("git", "status", "--short", cwd="fork") == ""

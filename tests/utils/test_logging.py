@@ -154,7 +154,7 @@ def test_a_key_reaches_no_config_diff_or_snapshot(monkeypatch, tmp_path):
     Path("slurm/multinode.sh").write_text(f"export WANDB_API_KEY={KEY}\n")
     monkeypatch.setattr(snapshot, "ROOT", tmp_path)
     with pytest.raises(Refused, match=r"multinode\.sh holds a W&B API key"):
-        snapshot.plan({})
+        snapshot.plan([])
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     with pytest.raises(Refused, match=r"vars\.key holds the W&B API key"):
         fit_tiny("run", "+vars.key=${oc.env:WANDB_API_KEY}")

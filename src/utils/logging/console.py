@@ -22,23 +22,21 @@ console = _Console()
 
 
 def say(text: str) -> None:
-    _show(text, sys.stdout, "")
+    if not console.muted:
+        _show(text, sys.stdout, "")
 
 
-def warn(text: str) -> None:
-    _show(text, sys.stderr, "\033[1;33m")
+def warn(text: str, *, any_rank: bool = False) -> None:
+    if any_rank or not console.muted:
+        _show(text, sys.stderr, "\033[1;33m")
 
 
 def complain(text: str) -> None:
     """Shows an error, from any rank."""
-    muted, console.muted = console.muted, False
     _show(text, sys.stderr, "\033[31m")
-    console.muted = muted
 
 
 def _show(text: str, stream: Any, colour: str) -> None:
-    if console.muted:
-        return
     text = redact(text)
     with suppress(OSError, UnicodeError):  # no trouble with the terminal may cost the run
         if console.bar is not None:

@@ -1,0 +1,40 @@
+"""What a module keeps outside the GPU's memory, where a CUDA graph cannot advance it."""
+
+import hashlib
+import pickle
+from collections import defaultdict
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def digests(root: nn.Module, device: torch.device) -> dict[str, list[str]]:
+    """By `Class.attribute`: values that change when the attribute, or anything inside it, does."""
+    found = defaultdict(list)
+    for module in root.modules():
+        for name, value in (vars(module) | module._buffers).items():
+            if name != "_buffers":
+                found[f"{type(module).__name__}.{name}"].append(_digest(value, device))
+    return found
+
+
+def _digest(value: Any, device: torch.device) -> str:
+    """pickle knows the way through containers, plain objects, arrays and random generators."""
+
+    class Walker(pickle.Pickler):
+        def persistent_id(self, item: Any) -> str | None:
+            if isinstance(item, torch.Generator):
+                return str(item.get_state().tolist())
+            if isinstance(item, Tensor) and item.device != device:
+                return f"{id(item)} {item._version}"
+            opaque = isinstance(item, Tensor | nn.Module | FunctionType | ModuleType | type)
+            return str(id(item)) if opaque else None
+
+    digest = hashlib.sha256()
+    try:
+        Walker(SimpleNamespace(write=digest.update)).dump(value)
+    except Exception:  # an open file or a lock, say: only its replacement can be seen
+        return str(id(value))
+    return digest.hexdigest()
