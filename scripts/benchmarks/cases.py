@@ -40,7 +40,7 @@ def _loops(work: Work) -> dict[str, Callable]:
 
 
 def cpu_cases(photos: Path) -> dict[str, Case]:
-    folder = Work("cnn", (3, 32, 32), 32, warmup=10, steps=150, source=str(photos))
+    folder = Work("cnn", (3, 32, 32), 32, warmup=10, steps=100, source=str(photos))
     cases = {
         "cpu-mlp": Case(
             "CPU, one thread: MLP, a Fashion-MNIST epoch",

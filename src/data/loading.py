@@ -4,9 +4,12 @@ import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -17,6 +20,7 @@ from ..utils import signals
 from ..utils.errors import as_ending, pack, unpack
 
 STEPS_AHEAD = 3
+INLINE_BYTES = 2**19  # a larger tensor travels faster through shared memory
 
 
 def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -> Iterator[Any]:
@@ -26,7 +30,7 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
         source,
         batch_size=None,
         sampler=requests,
-        collate_fn=_unchanged,
+        collate_fn=_packed if workers else _unchanged,
         num_workers=workers,
         pin_memory=cuda,
         generator=torch.Generator(),  # or iter() would draw from the global one
@@ -50,6 +54,28 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
 
 def _unchanged(item: Any) -> Any:
     return item
+
+
+def _packed(item: Any) -> Any:
+    """Small tensors skip shared memory, which costs the training process a handshake for each."""
+    return tree_map_only(Tensor, _inline_if_small, item)
+
+
+def _inline_if_small(tensor: Tensor) -> Any:
+    with suppress(TypeError, RuntimeError):  # NumPy cannot hold every tensor
+        if type(tensor) is Tensor and tensor.is_contiguous() and tensor.nbytes <= INLINE_BYTES:
+            return _Inline(tensor.numpy())
+    return tensor
+
+
+@dataclass(frozen=True)
+class _Inline:
+    """Travels inside the worker's message, and arrives as a tensor."""
+
+    array: np.ndarray
+
+    def __reduce__(self) -> tuple:
+        return torch.tensor, (self.array,)
 
 
 def _watch_parent(parent: int, _worker: int) -> None:

@@ -20,7 +20,7 @@ from instep import (
     fit,
     load_config,
 )
-from instep.data import splitting, tensors
+from instep.data import loading, splitting, tensors
 from instep.data.datasets import from_datasets
 from instep.data.images import ShiftAndFlip
 from tests import kit
@@ -132,6 +132,20 @@ def test_workers_change_no_result():
     fit_tiny("none", "trainer.max_steps=20")
     fit_tiny("two", "trainer.max_steps=20", "data.num_workers=2")
     assert_same_run("two", "none")
+
+
+def test_every_kind_of_tensor_arrives_from_a_worker_as_it_was():
+    sent = {
+        "small": torch.arange(6).view(2, 3),
+        "one flag": torch.tensor(True),
+        "empty": torch.ones(0, 2),
+        "bf16": torch.ones(3, dtype=torch.bfloat16),
+        "channels last": torch.rand(2, 3, 4, 4).contiguous(memory_format=torch.channels_last),
+        "large": torch.rand(loading.INLINE_BYTES),
+    }
+    (got,) = loading.load([sent], [0], Plan(0, 1, 1), workers=1)
+    torch.testing.assert_close(got, sent, rtol=0, atol=0, check_stride=True)
+    assert got["large"].is_shared() and not got["small"].is_shared()
 
 
 def test_a_workers_error_shows_the_users_frames(inject):
