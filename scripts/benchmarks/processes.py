@@ -32,6 +32,7 @@ class Announcing(Schedule):
 
 def _start(command: list[str], folder: str) -> subprocess.Popen:
     environment = os.environ | {"PYTHONPATH": PATH, "OMP_NUM_THREADS": "1"}
+    environment.pop("WANDB_SERVICE", None)  # or it would borrow this process's, already started
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, cwd=folder, env=environment, **pipes)
 

@@ -69,11 +69,13 @@ class TensorSplit(Split):
             inputs = self.augment(self.tensors[0].index_select(0, indices.flatten()))
             inputs = inputs.unflatten(0, indices.shape)[:, own].flatten(0, 1)
         rest = [tensor.index_select(0, own_indices) for tensor in self.tensors[1:]]
-        columns = [self._converted(inputs), *rest]
         sizes = [share.stop - share.start for share in shares] * len(indices)
-        batches = list(zip(*(column.split(sizes) for column in columns), strict=True))
-        per_step = len(shares)
-        return (batches[first : first + per_step] for first in range(0, len(batches), per_step))
+        if plan.device.type == "cuda":
+            pieces: Iterator[Tensor] = iter(self._converted(inputs).split(sizes))
+        else:  # each just before its step, which then finds it in the CPU's cache
+            pieces = map(self._converted, inputs.split(sizes))
+        batches = zip(pieces, *(column.split(sizes) for column in rest), strict=True)
+        return (list(islice(batches, len(shares))) for _ in range(len(indices)))
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         self._move(plan.device)

@@ -103,9 +103,11 @@ class Update:
                 value, means = (self.ddp or self.objective)(batch)
             else:  # this batch is the global one, so its count is already known
                 means = as_means(self.loss(batch))
-                count = means["loss"].detach().count
-                count = count.clamp_min(TINY) if isinstance(count, Tensor) else max(count, TINY)
-                value = means["loss"].total / count
+                total, count = means["loss"].total, means["loss"].count
+                if isinstance(count, Tensor):
+                    value = total / count.detach().clamp_min(TINY)
+                else:
+                    value = total / max(count, TINY)
         value.backward(inputs=self.inputs)
         return {name: mean.detach() for name, mean in means.items()}
 

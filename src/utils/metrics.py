@@ -22,8 +22,9 @@ class Mean:
     count: Tensor | float
 
     def __post_init__(self) -> None:
-        if any(isinstance(part, Tensor) and part.numel() != 1 for part in (self.total, self.count)):
-            raise ValueError("A Mean's total and count are single numbers. Is a .sum() missing?")
+        for part in (self.total, self.count):
+            if isinstance(part, Tensor) and part.numel() != 1:
+                raise ValueError("A Mean's total and count are single numbers. Is .sum() missing?")
 
     @staticmethod
     def of(values: Tensor) -> "Mean":
