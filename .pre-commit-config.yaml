@@ -6,4 +6,4 @@ repos:
         entry: make lint
         language: system
         pass_filenames: false
-        types_or: [python, jupyter, toml]
+        files: \.(py|ipynb|toml)$
