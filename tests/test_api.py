@@ -21,6 +21,8 @@ from instep.utils import seeding
 from tests import kit
 from tests.helpers import CONF, LOCAL, TORCHRUN, fit_tiny, summary
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = f"""
 import json, os
 import tests
@@ -59,7 +61,6 @@ def test_test_fit_test_fit_in_a_script_with_no_main_guard(start, unbroken, launc
     assert first == again == summary(unbroken(2))["metrics"]["test/loss"] != second
 
 
-@pytest.mark.slow
 def test_five_folds_are_five_trainings():
     settings = ["data.val=null", "data.folds=5", "trainer.max_steps=3"]
     runs = [
@@ -70,7 +71,6 @@ def test_five_folds_are_five_trainings():
     assert sum(run.metrics["val/samples"] for run in runs) == 211
 
 
-@pytest.mark.slow
 def test_a_ranks_failure_arrives_as_an_exception(inject):
     inject(what="raise", rank=1, step=3)
     with pytest.raises(RunFailed, match=r"(?s)Rank 1 on .* at step 3.*own mistake"):

@@ -13,6 +13,8 @@ from instep import load_run
 from tests import ROOT, kit
 from tests.helpers import TINY, TRAIN, assert_same_run, contents, fit_tiny, summary
 
+pytestmark = pytest.mark.slow
+
 COMPARE = (sys.executable, ROOT / "scripts" / "compare.py")
 
 

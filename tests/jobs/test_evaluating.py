@@ -19,6 +19,8 @@ from instep import (
 from tests import ROOT, kit
 from tests.helpers import EVAL, contents, fit_tiny, read_notes, summary
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_command_needs_only_the_run_and_gives_its_scores_on_other_ranks(start):
     run = fit(
@@ -104,7 +106,6 @@ def test_debug_overfit_drives_one_batchs_loss_to_zero():
     assert run.metrics["val/loss"] < 0.01 and run.metrics["val/samples"] == 16
 
 
-@pytest.mark.slow
 def test_debug_profile_writes_a_trace_and_the_share_of_waiting(capsys):
     run = fit_tiny("run", "debug=profile")
     events = json.loads(Path("run/profile/rank-0.json").read_text())["traceEvents"]

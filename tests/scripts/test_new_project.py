@@ -9,6 +9,8 @@ import pytest
 from tests import ROOT
 from tests.helpers import summary
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = "scripts/new_project.py"
 BARE = ("--without", "gan", "retrieval", "shakespeare")
 
