@@ -44,15 +44,16 @@ def image_folder(
     targets = _targets(entries, classes)
     paths = [entry.path for entry in entries]
     fingerprint = check_readable(folder, paths) + splitting.fingerprint(targets[None])
-    plain = ImageFiles(folder, paths, targets, shape, augment=False)
-    augmented = ImageFiles(folder, paths, targets, shape, augment=augment and not trained_on)
+    plain = for_training = ImageFiles(folder, paths, targets, shape, augment=False)
+    if augment and not trained_on:
+        for_training = ImageFiles(folder, paths, targets, shape, augment=True)
 
     parts = _parts(entries, targets, val_fraction, test_fraction, folds, fold)
     splits: dict[str, Split] = {}
     for name, indices in parts.items():
         training = name == "train"
         weights = splitting.class_weights(targets[indices]) if training and balanced else None
-        splits[name] = IndexedSplit(augmented if training else plain, indices, weights=weights)
+        splits[name] = IndexedSplit(for_training if training else plain, indices, weights=weights)
         splits[name].paths = [paths[index] for index in indices]
     info = {"input_shape": list(shape), "classes": list(classes), "num_classes": len(classes)}
     return Data(splits, info, fingerprint)

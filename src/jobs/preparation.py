@@ -31,9 +31,12 @@ class Parts:
     data: Data
     plan: Plan
     timetable: Timetable
-    task: Task
     learner: Learner
     state: State
+
+    @property
+    def task(self) -> Task:
+        return self.learner.task
 
 
 def assemble(
@@ -51,7 +54,7 @@ def assemble(
         learner.load_state_dict(saved)
         state.load_state_dict(saved)
         learner.set_rates(state.step - 1)  # that step may still have to be logged
-    return Parts(data, plan, timetable, task, learner, state)
+    return Parts(data, plan, timetable, learner, state)
 
 
 def training_data(config: Config) -> Data:

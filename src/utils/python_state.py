@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 from collections import defaultdict
+from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -20,21 +21,26 @@ def digests(root: nn.Module, device: torch.device) -> dict[str, list[str]]:
     return found
 
 
-def _digest(value: Any, device: torch.device) -> str:
+class _Walker(pickle.Pickler):
     """pickle knows the way through containers, plain objects, arrays and random generators."""
 
-    class Walker(pickle.Pickler):
-        def persistent_id(self, item: Any) -> str | None:
-            if isinstance(item, torch.Generator):
-                return str(item.get_state().tolist())
-            if isinstance(item, Tensor) and item.device != device:
-                return f"{id(item)} {item._version}"
-            opaque = isinstance(item, Tensor | nn.Module | FunctionType | ModuleType | type)
-            return str(id(item)) if opaque else None
+    def __init__(self, write: Callable[[bytes], None], device: torch.device) -> None:
+        super().__init__(SimpleNamespace(write=write))
+        self.device = device
 
+    def persistent_id(self, item: Any) -> str | None:
+        if isinstance(item, torch.Generator):
+            return str(item.get_state().tolist())
+        if isinstance(item, Tensor) and item.device != self.device:
+            return f"{id(item)} {item._version}"
+        opaque = isinstance(item, Tensor | nn.Module | FunctionType | ModuleType | type)
+        return str(id(item)) if opaque else None
+
+
+def _digest(value: Any, device: torch.device) -> str:
     digest = hashlib.sha256()
     try:
-        Walker(SimpleNamespace(write=digest.update)).dump(value)
+        _Walker(digest.update, device).dump(value)
     except Exception:  # an open file or a lock, say: only its replacement can be seen
         return str(id(value))
     return digest.hexdigest()
