@@ -25,6 +25,7 @@ PARTS = (
 LEFT_OUT = (
     *("*__pycache__*", "*.ipynb_checkpoints*", "*.egg-info*", "*/runs/*", "conf/local/*.yaml"),
     *("scripts/new_project.py", "tests/scripts/test_new_project.py", "docs/forking.md"),
+    *("tests/released/test_interface.py", "tests/released/*.yaml"),  # a fork has its own keys
 )
 EXAMPLES = {
     "retrieval": ("*/retrieval.*", "*/embedding_scores.py", "*/test_retrieval.py"),

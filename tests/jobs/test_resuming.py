@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from instep import Refused, RunFailed, evaluate, fit, load_config, load_run
-from tests import ROOT
 from tests.helpers import (
     CONF,
     assert_same_run,
@@ -233,22 +232,6 @@ def test_a_newer_format_is_refused(stopped):
         with pytest.raises(Refused, match="has format 2, but this code knows formats up to 1"):
             call()
     assert contents("run") == before
-
-
-def test_a_stored_run_of_format_1_opens_and_resumes():
-    shutil.copytree(ROOT / "tests" / "stored" / "format_1", "run")
-    expected = json.loads(Path("run/expected.json").read_text())
-    stored = load_run("run")
-    assert stored.status == "interrupted"
-    batches = [(stored.model(inputs), labels) for inputs, labels in stored.batches("val")]
-    loss = torch.nn.functional.cross_entropy(*map(torch.cat, zip(*batches, strict=True)))
-    assert loss.item() == pytest.approx(summary("run")["best"]["value"], rel=1e-4)
-    assert evaluate("run", ["split=val"]).metrics["val/loss"] == pytest.approx(
-        summary("run")["best"]["value"], rel=1e-4
-    )
-    run = resume("trainer.max_time=null")
-    assert run.metrics["test/loss"] == pytest.approx(expected["test/loss"], rel=1e-3)
-    assert [line["step"] for line in run.history] == expected["steps"]
 
 
 def test_a_live_runs_folder_is_refused_and_a_dead_ones_is_not(tiny):

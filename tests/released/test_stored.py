@@ -1,0 +1,72 @@
+"""Folders that a release wrote still open. tests/stored/ must never be regenerated."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from instep import evaluate, fit, load_config, load_run
+from tests import ROOT
+from tests.helpers import TRAIN, contents, summary
+
+pytestmark = pytest.mark.slow
+
+STORED = ROOT / "tests" / "stored"
+
+
+def test_a_stored_run_of_format_1_opens_and_resumes(capsys):
+    shutil.copytree(STORED / "format_1", "run")
+    expected = json.loads(Path("run/expected.json").read_text())
+    stored = load_run("run")
+    assert stored.status == "interrupted"
+    batches = [(stored.model(inputs), labels) for inputs, labels in stored.batches("val")]
+    loss = torch.nn.functional.cross_entropy(*map(torch.cat, zip(*batches, strict=True)))
+    assert loss.item() == pytest.approx(summary("run")["best"]["value"], rel=1e-4)
+    assert evaluate("run", ["split=val"]).metrics["val/loss"] == pytest.approx(
+        summary("run")["best"]["value"], rel=1e-4
+    )
+    run = fit(load_config(["resume=run", "trainer.max_time=null"]))
+    assert run.metrics["test/loss"] == pytest.approx(expected["test/loss"], rel=1e-3)
+    assert [line["step"] for line in run.history] == expected["steps"]
+    assert capsys.readouterr().err.splitlines()[1:] == ["  trainer.max_time: 0.001s -> null"]
+
+
+def test_a_stored_run_of_format_1_with_two_phases_ends_as_its_unbroken_twin_did():
+    if not (ROOT / "conf/experiment/gan.yaml").exists():
+        pytest.skip("this project has left the example out")
+    shutil.copytree(STORED / "format_1_two_phases", "run")
+    expected = json.loads(Path("run/expected.json").read_text())
+    assert load_run("run").model(torch.zeros(1, 2)).shape == (1, 1, 28, 28)
+    run = fit(load_config(["resume=run", "trainer.max_time=null"]))
+    assert run.metrics == pytest.approx(expected["metrics"], rel=1e-5)
+    assert run.history == [pytest.approx(line, rel=1e-5) for line in expected["history"]]
+
+
+def test_a_stored_sweep_of_format_1_grows_and_is_compared(start):
+    shutil.copytree(STORED / "format_1_sweep", "sweep")
+    before = contents("sweep/optimizer.lr-0.01")
+    settings = ["model=mlp", "model.hidden=2", "logger=none", "trainer.device=cpu"]
+    settings += ["trainer.max_steps=4", "trainer.val_every=2", "run_dir=sweep"]
+    output = start(*TRAIN, "-m", *settings, "optimizer.lr=0.001,0.01,0.1").ends().output
+    assert output.count("Nothing to train") == 2 and "have no effect" not in output
+    assert contents("sweep/optimizer.lr-0.01") == before
+    old_rows = (STORED / "format_1_sweep/summary.csv").read_text().splitlines()
+    assert Path("sweep/summary.csv").read_text().splitlines()[:-1] == old_rows
+
+    table = start(sys.executable, ROOT / "scripts/compare.py", "sweep").ends().output.splitlines()
+    assert table[0].split()[:3] == ["run", "optimizer.lr", "status"]
+    assert table[3].split()[:6] == ["optimizer.lr-0.01", "0.01", "finished", "4", "4", "2.154"]
+
+
+def test_a_stored_evaluation_of_format_1_opens_and_can_be_repeated():
+    shutil.copytree(STORED / "format_1_evaluation", "old")
+    old = load_run("old")
+    assert (old.status, old.config.split, len(old.predictions)) == ("finished", "val", 503)
+    metrics, labels = old.metrics, [row["label"] for row in old.predictions]
+    source = STORED / "format_1_sweep" / "optimizer.lr-0.01"
+    again = evaluate(source, ["split=val", "trainer.device=cpu", "run_dir=old"])
+    assert again.metrics == pytest.approx(metrics, rel=1e-5)
+    assert [row["label"] for row in again.predictions] == labels
