@@ -9,7 +9,7 @@ from pathlib import Path
 
 runpy.run_path(str(Path(__file__).resolve().parents[1] / "src" / "bootstrap.py"))["adopt"]()
 
-from instep.report.comparison import compare
+from instep.runner.report.comparison import compare
 from instep.utils.errors import Refused
 
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .engine.data import Batch, Data, Plan, Split
     from .engine.schedules import Schedule
     from .engine.task import Outputs, Phase, Task
-    from .report.run import Run, load_run
+    from .runner.report.run import Run, load_run
     from .utils.distributed import gather
     from .utils.errors import Refused, RunFailed
     from .utils.logging.media import Image, Table, Text
@@ -19,7 +19,7 @@ _HOMES = {
     "engine.data": ["Batch", "Data", "Plan", "Split"],
     "engine.schedules": ["Schedule"],
     "engine.task": ["Outputs", "Phase", "Task"],
-    "report.run": ["Run", "load_run"],
+    "runner.report.run": ["Run", "load_run"],
     "utils.distributed": ["gather"],
     "utils.errors": ["Refused", "RunFailed"],
     "utils.logging.media": ["Image", "Table", "Text"],

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
-from .cli import checks, requests
-from .cli.composing import Composer, parse
-from .config import quoted
-from .launch.seat import exit_with_torchrun
-from .report.run import Run
+from .runner.cli import prepare
+from .runner.config import checks, quoted
+from .runner.config.composing import Composer, parse
+from .runner.launch.rank_info import exit_with_torchrun
+from .runner.report.run import Run
 from .utils import signals
 from .utils.errors import Refused
 
@@ -18,7 +18,7 @@ exit_with_torchrun()
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
     """The config that `src/train.py` would compose. Edit it as you like, then `fit` it."""
-    node = requests.training_config(_composer(config_dir), parse(_listed(overrides)))
+    node = prepare.training_config(_composer(config_dir), parse(_listed(overrides)))
     checks.check_keys(OmegaConf.to_container(node))  # type: ignore[arg-type]
     return node
 
@@ -40,13 +40,13 @@ def evaluate(
     """Scores a run's best checkpoint, or a checkpoint file, as `src/eval.py` does."""
     source = quoted(str(ckpt.folder if isinstance(ckpt, Run) else ckpt))
     parsed = parse([f"ckpt={source}", *_listed(overrides)])
-    return _run("eval", requests.evaluation_config(_composer(config_dir), parsed), "evaluate(...)")
+    return _run("eval", prepare.evaluation_config(_composer(config_dir), parsed), "evaluate(...)")
 
 
 def _run(kind: str, config: DictConfig, command: str) -> Run:
-    from .launch.start import start
+    from .runner.launch.start import start
 
-    request = requests.make(kind, config, command, "fit(load_config([resume={}]))")
+    request = prepare.make(kind, config, command, "fit(load_config([resume={}]))")
     with signals.listening():
         folder = start(request)
         signals.stop_deferring()  # an interrupt that came too late for the ranks is still one

@@ -26,4 +26,4 @@ def adopt() -> str:
 if __name__ == "__mp_main__":  # a spawned rank
     adopt()
 elif __name__ == "__main__":
-    importlib.import_module(f"{adopt()}.launch.agent").main(Path(sys.argv[1]))
+    importlib.import_module(f"{adopt()}.runner.launch.agent").main(Path(sys.argv[1]))

@@ -5,7 +5,7 @@ if not __package__:  # run as a script
 
     __package__ = adopt()
 
-from .cli.main import evaluate
+from .runner.cli.main import evaluate
 
 if __name__ == "__main__":
     evaluate()

@@ -5,7 +5,7 @@ if not __package__:  # run as a script
 
     __package__ = adopt()
 
-from .cli.main import train
+from .runner.cli.main import train
 
 if __name__ == "__main__":
     train()

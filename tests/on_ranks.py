@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from instep import Refused, RunFailed, fit, load_config
-from instep.utils import imports
+from instep.runner.launch import imports
 from tests import ROOT
 
 with imports.heavy():

@@ -9,8 +9,8 @@ from ..utils import files
 from ..utils.errors import RunFailed
 from ..utils.project import cache_folder
 from ..utils.rules import Count, Fraction, Index
-from . import splitting
-from .images import ShiftAndFlip, on_device
+from .loaders import splitting
+from .loaders.images import ShiftAndFlip, on_device
 
 
 def cifar10(

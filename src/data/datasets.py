@@ -10,9 +10,9 @@ from torch.utils.data import IterableDataset, TensorDataset
 from ..engine.data import Data, Split
 from ..utils.errors import Refused
 from ..utils.rules import Count, Fraction, Index
-from . import splitting, tensors
-from .indexed import IndexedSplit
-from .streams import StreamSplit
+from .loaders import splitting, tensors
+from .loaders.indexed import IndexedSplit
+from .loaders.streams import StreamSplit
 
 LEAST_CLASS_SIZE = 10  # on average, for a cut by class
 

@@ -13,8 +13,8 @@ from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import say
 from ..utils.project import cache_folder
 from ..utils.rules import Count, Fraction, Index
-from . import splitting
-from .images import Labelled, ShiftAndFlip, on_device
+from .loaders import splitting
+from .loaders.images import Labelled, ShiftAndFlip, on_device
 
 CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),

@@ -16,7 +16,7 @@ from ..utils import files
 from ..utils.errors import Refused
 from ..utils.project import cache_folder
 from ..utils.rules import Count, Fraction
-from .indexed import IndexedSplit
+from .loaders.indexed import IndexedSplit
 
 PADDING = -1  # a target that counts for nothing
 CHUNK = 2**22  # characters in memory at once

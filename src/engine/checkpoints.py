@@ -9,8 +9,8 @@ from typing import Any
 from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import RunFailed
 from ..utils.run_folder import BEST, LAST, PREVIOUS, RunFolder
-from .learner import Learner
 from .state import State
+from .step import Learner
 
 
 def step_file(step: int) -> str:

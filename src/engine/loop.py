@@ -8,8 +8,8 @@ from ..utils.logging.logger import Logger
 from .checkpoints import Checkpoints
 from .data import Batch
 from .evaluation import Scores
-from .learner import Learner
 from .state import State
+from .step import Learner
 from .stopping import News, Poll
 
 

@@ -20,9 +20,9 @@ from instep import (
     fit,
     load_config,
 )
-from instep.data import loading, splitting, tensors
 from instep.data.datasets import from_datasets
-from instep.data.images import ShiftAndFlip
+from instep.data.loaders import loading, splitting, tensors
+from instep.data.loaders.images import ShiftAndFlip
 from tests import kit
 from tests.helpers import CONF, assert_same_run, fit_tiny, read_notes, samples_by_step, summary
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from instep import __all__ as public_names
-from instep.cli import schema
+from instep.runner.config import schema
 from tests import ROOT
 from tests.helpers import summary
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from instep import Image, Refused, Table, Text, load_run
-from instep.launch import snapshot
+from instep.runner.launch import snapshot
 from instep.utils.secrets import redact
 from tests import kit
 from tests.helpers import assert_same_run, contents, fit_tiny, summary, wait_for

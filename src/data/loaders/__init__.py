@@ -1,0 +1,1 @@
+"""What the data sources share: splits that serve batches, and cutting a dataset into splits."""

@@ -1,0 +1,29 @@
+"""`debug=overfit`: the first training batch, again and again, for training and validation."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...engine.data import Batch, Data, Plan, Split
+
+
+class _FirstBatch(Split):
+    def __init__(self, source: Split, size: int) -> None:
+        self.source, self.size = source, size
+
+    def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
+        first = next(self.source.train_batches(replace(plan, num_workers=0), 0))
+        return (tree_map_only(Tensor, Tensor.clone, batches) for batches in repeat(first))
+
+    def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
+        if plan.rank == 0:
+            whole = replace(plan, world_size=1, accumulate=1)
+            yield plan.batch_size, next(self.train_batches(whole, 0))[0]
+
+
+def one_batch(data: Data, batch_size: int) -> Data:
+    split = _FirstBatch(data.splits["train"], batch_size)
+    return replace(data, splits={"train": split, "val": split})

@@ -1,0 +1,70 @@
+"""The commands' entry. It turns every ending into a few lines and an exit status.
+
+In `cli/`, what needs torch is imported late, so that `--help` and a misspelt key never wait for it.
+"""
+
+import os
+import sys
+import time
+from typing import NoReturn
+
+from ...utils import signals
+from ...utils.errors import Ending, Interrupted, as_ending, exit_status
+from ...utils.logging.console import complain, console, flush_streams
+from ...utils.project import ROOT
+from ..launch.rank_info import Seat, exit_with_torchrun, find_seat
+
+HYDRA_FLAGS = ("--help", "--hydra-help", "--cfg", "--info", "--shell-completion")
+SHORT_HYDRA_FLAGS = ("-h", "-c", "-i", "-sc")
+
+
+def train() -> NoReturn:
+    _main("train")
+
+
+def evaluate() -> NoReturn:
+    _main("eval")
+
+
+def _main(name: str) -> NoReturn:
+    if any(word.partition("=")[0] in HYDRA_FLAGS + SHORT_HYDRA_FLAGS for word in sys.argv[1:]):
+        _let_hydra_answer(name)
+    seat = find_seat()
+    if seat is not None:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    exit_with_torchrun()
+    status = 0
+    with signals.listening():
+        try:
+            from . import commands  # takes a moment, so signals are handled first
+
+            commands.run(name)
+        except (Exception, KeyboardInterrupt) as error:
+            status = _report(error, seat)
+        flush_streams()
+        if seat is not None or status not in (0, 2):
+            os._exit(status)  # Python's own exit may wait for a dead peer or a silent server
+    sys.exit(status)
+
+
+def _let_hydra_answer(name: str) -> NoReturn:
+    import hydra
+
+    from .. import config  # noqa: F401  (registers ${pkg:...})
+
+    hydra.main(str(ROOT / "conf"), name, version_base="1.3")(lambda _: None)()
+    sys.exit(0)
+
+
+def _report(error: BaseException, seat: Seat | None) -> int:
+    """Shows the error once for each node at most, and returns the exit status."""
+    signals.defer()
+    # An import may turn an interrupt into an error of its own.
+    number = 0 if isinstance(error, Ending) else signals.stop.number
+    ending = Interrupted(number) if number else as_ending(error, "The set-up")
+    if not console.ending_shown:
+        if seat is not None and seat.local_rank > 0:
+            time.sleep(5)  # the node's first rank says why, and must not be killed first
+        elif not isinstance(ending, Interrupted):
+            complain(f"Error: {ending}")
+    return exit_status(ending)

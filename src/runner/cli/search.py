@@ -1,0 +1,78 @@
+"""Hands a sweep to a Hydra sweeper plugin, such as Optuna's, which picks each trial."""
+
+import logging
+import math
+from collections.abc import Sequence
+from itertools import count
+from typing import TYPE_CHECKING
+
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig
+
+from ...utils.errors import Refused
+from ..config import quoted
+from ..config.composing import lines
+
+if TYPE_CHECKING:
+    from .sweep import Sweep
+
+
+def search(sweep: "Sweep", overrides: Sequence[Override], settings: DictConfig) -> None:
+    """With a seeded sampler, the same command proposes the same trials, and so skips the done."""
+    sweeper = settings.hydra.sweeper
+    space = [*sweep.composer.swept_in_files(settings, overrides), *overrides]
+    swept = [each.get_key_element() for each in space if each.is_sweep_override()]
+    if not swept:
+        raise Refused("There is nothing to search. Add a range: 'optimizer.lr=interval(1e-4,1e-2)'")
+    config = _check_corners(sweep, space, swept)
+    if config["launcher"]["kind"] == "slurm":
+        raise Refused(
+            "A search picks each trial from the ones before, so it cannot be a job array. "
+            "Run it inside an allocation, with launcher=local."
+        )
+    numbers, maximise = count(1), config["checkpoint"]["mode"] == "max"
+
+    def trial(_: DictConfig) -> float:
+        worst = -math.inf if maximise else math.inf
+        try:
+            request, values = sweep.prepare(HydraConfig.get().overrides.task, swept)
+        except Refused as error:
+            sweep.failed.append(str(error))
+            return worst
+        sweep.enrol(request, values)
+        score = sweep.try_out(request, f"{next(numbers)}/{sweeper.get('n_trials', '?')}")
+        return worst if score is None else score
+
+    plumbing = [
+        f"hydra.sweep.dir={quoted(str(sweep.folder))}",
+        "hydra.sweep.subdir=.",
+        "hydra.output_subdir=null",
+        "hydra/job_logging=none",
+        "hydra/hydra_logging=none",
+        f"hydra.sweeper.direction={'maximize' if maximise else 'minimize'}",
+    ]
+    logging.disable(logging.INFO)
+    hydra = Hydra(task_name="train", config_loader=sweep.composer.loader)
+    hydra.multirun(sweep.composer.config_name, trial, [*lines(overrides), *plumbing], False)
+
+
+def _check_corners(sweep: "Sweep", space: Sequence[Override], swept: Sequence[str]) -> dict:
+    """Checks every choice and both ends of every range, before the first trial starts."""
+    options = [_corners(each) for each in space]
+    for turn in range(max(map(len, options))):
+        request, _ = sweep.prepare([texts[min(turn, len(texts) - 1)] for texts in options], swept)
+    return request.config
+
+
+def _corners(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return lines([override])
+    if override.is_interval_sweep():
+        interval = override.value()
+        values = [interval.start, interval.end]  # type: ignore[union-attr]
+    else:
+        values = list(override.sweep_string_iterator())
+        values = [values[0], values[-1]] if override.is_range_sweep() else values
+    return [f"{override.get_key_element()}={value}" for value in values]

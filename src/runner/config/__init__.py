@@ -1,0 +1,96 @@
+"""A run's config as plain data: all resolved, except that `${pkg:...}` stays for renamed forks."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from ...utils import files
+from ...utils.project import PACKAGE
+
+Config = dict[str, Any]
+PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers")  # in `data`, but not for its target
+
+OmegaConf.register_new_resolver("pkg", lambda path: f"{PACKAGE}.{path}", replace=True)
+
+
+def resolve(node: Any) -> Config:
+    def portable(key: Any, text: str) -> str:
+        package, _, path = text.partition(".")
+        return f"${{pkg:{path}}}" if key == "_target_" and package == PACKAGE else text
+
+    return _map_texts(OmegaConf.to_container(node, resolve=True, throw_on_missing=True), portable)
+
+
+def as_node(config: Mapping[str, Any]) -> DictConfig:
+    """The config for Hydra, or for access by attribute. Resolved text stays as it is."""
+
+    def escaped(key: Any, text: str) -> str:
+        if key == "_target_" or "${" not in text:
+            return text
+        # In front of "${", OmegaConf reads backslashes in pairs.
+        *heads, tail = text.split("${")
+        doubled = (head + "\\" * (len(head) - len(head.rstrip("\\"))) for head in heads)
+        return "\\${".join([*doubled, tail])
+
+    node = OmegaConf.create(_map_texts(dict(config), escaped))
+    OmegaConf.set_struct(node, True)
+    return node
+
+
+def _map_texts(value: Any, change: Any, key: Any = None) -> Any:
+    if isinstance(value, dict):
+        return {name: _map_texts(item, change, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(item, change) for item in value]
+    return change(key, str(value)) if isinstance(value, str | Path) else value
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def find_targets(value: Any) -> Iterator[str]:
+    """Every `_target_`, at any depth."""
+    if isinstance(value, dict) and "_target_" in value:
+        yield value["_target_"]
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from find_targets(item)
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    before, after = flatten(old), flatten(new)
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def shown(value: Any) -> str:
+    """A value as one would type it."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return re.sub(r"^\$\{pkg:(.*)\}$", r"\1", str(value))
+
+
+def quoted(text: str) -> str:
+    """Text as the value of a Hydra override."""
+    if re.fullmatch(r"[\w/.@+-]+", text, re.ASCII):
+        return text
+    return '"' + text.replace("${", "\\${").replace('"', '\\"') + '"'
+
+
+def read(path: Path) -> Config:
+    return resolve(OmegaConf.load(path))
+
+
+def write(path: Path, config: Config) -> None:
+    files.write_text(path, OmegaConf.to_yaml(as_node(config)))

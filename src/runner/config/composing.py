@@ -1,0 +1,180 @@
+"""Composes a config with Hydra, from conf/ or on top of a stored run, and words its errors."""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from ...utils.errors import Refused, did_you_mean, first_line
+from ...utils.project import ROOT
+from .. import config as configs
+from . import Config, flatten, schema
+from .checks import missing_header, unknown_key
+
+
+def parse(overrides: Sequence[str]) -> list[Override]:
+    parser = OverridesParser.create()
+    return [_parse_one(parser, text) for text in overrides]
+
+
+def _parse_one(parser: OverridesParser, text: str) -> Override:
+    key, equals, value = text.partition("=")
+    is_path = key in schema.PATHS and '"' not in value
+    try:
+        (override,) = parser.parse_overrides([text])
+        if not (is_path and isinstance(override.value(), int | float)):
+            return override
+    except HydraException:
+        if not is_path:
+            hint = f"""Quote it twice: '{key}="..."'""" if equals else "Write key=value."
+            raise Refused(f"Hydra cannot read the override {text}. {hint}") from None
+    # A path stays as it was typed, with its accents and brackets, and even if it is `1e-3`.
+    return parser.parse_overrides([f'{key}="{value}"'])[0]
+
+
+def given(overrides: Sequence[Override], key: str) -> Any:
+    """The last value that the overrides give `key`."""
+    values = [each.value() for each in overrides if each.key_or_group == key]
+    return values[-1] if values else None
+
+
+def lines(overrides: Sequence[Override]) -> list[str]:
+    return [str(each.input_line) for each in overrides]
+
+
+@dataclass(frozen=True)
+class Composer:
+    config_dir: str | None = None  # the user's own configs, and modules
+    config_name: str = "train"
+
+    @cached_property
+    def loader(self) -> ConfigLoaderImpl:
+        version.setbase("1.3")
+        setup_globals()
+        search = create_config_search_path(str(ROOT / "conf"))
+        homes = [Path.cwd()]
+        if self.config_dir is not None:
+            folder = Path(self.config_dir).resolve()
+            if not folder.is_dir():
+                raise Refused(f"--config-dir {folder} is not a folder.")
+            search.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
+            homes += [folder, folder.parent]
+        sys.path += [str(home) for home in homes if str(home) not in sys.path]
+        return ConfigLoaderImpl(search)
+
+    def is_group(self, override: Override) -> bool:
+        name = override.key_or_group
+        return self.loader.repository.group_exists(name) and not isinstance(override.value(), dict)
+
+    def with_hydra(self, overrides: Sequence[Override], mode: RunMode = RunMode.RUN) -> DictConfig:
+        """The composed config, still with Hydra's own section."""
+        for each in overrides:
+            if each.key_or_group in ("hydra.run.dir", "hydra.sweep.dir"):
+                raise Refused(f"{each.key_or_group} has no effect here. Set run_dir instead.")
+        with self._in_plain_words(overrides):
+            return self.loader.load_configuration(self.config_name, lines(overrides), mode)
+
+    def swept_in_files(self, settings: DictConfig, overrides: Sequence[Override]) -> list[Override]:
+        """What `hydra.sweeper.params` sweeps, unless the command line has a say."""
+        own = {each.key_or_group for each in overrides}
+        params = settings.hydra.sweeper.get("params") or {}
+        return parse([f"{key}={value}" for key, value in params.items() if key not in own])
+
+    def compose(self, overrides: Sequence[Override]) -> DictConfig:
+        node = self.with_hydra(overrides)
+        HydraConfig.instance().set_config(node)  # for ${hydra:...}
+        with open_dict(node):
+            del node["hydra"]
+        return node
+
+    def on_top_of(self, stored: Config, overrides: Sequence[Override]) -> DictConfig:
+        """A stored config with overrides. A group's option replaces its whole section."""
+        for each in overrides:
+            if each.is_sweep_override():
+                raise Refused(f"{each.input_line} names several values. Give one.")
+        groups = [each for each in overrides if self.is_group(each)]
+        plain: Any = OmegaConf.to_container(self.compose([]))
+        chosen: Any = OmegaConf.to_container(self.compose(groups))
+        # Keys that came after the run was stored get their defaults.
+        stored_whole = (*schema.TARGET_SECTIONS, "early_stop")
+        defaults = {key: value for key, value in plain.items() if key not in stored_whole}
+        for name in ("logger", "launcher"):
+            if stored[name]["kind"] != plain[name]["kind"]:
+                del defaults[name]
+        node = OmegaConf.create(defaults)
+        node.merge_with(OmegaConf.to_container(configs.as_node(stored)))
+        for each in groups:
+            if each.is_delete():
+                node.pop(each.key_or_group, None)
+            elif each.key_or_group in chosen:
+                node[each.key_or_group] = chosen[each.key_or_group]
+        for key, (_, value) in configs.differences(plain, chosen).items():
+            if key in flatten(chosen):
+                OmegaConf.update(node, key, value, merge=False)
+        OmegaConf.set_struct(node, True)
+        values = [each for each in overrides if not self.is_group(each)]
+        with self._in_plain_words(overrides, list(flatten(stored))):
+            ConfigLoaderImpl._apply_overrides_to_config(values, node)
+        return node
+
+    @contextmanager
+    def _in_plain_words(
+        self, overrides: Sequence[Override], keys: Sequence[str] = ()
+    ) -> Iterator[None]:
+        try:
+            yield
+        except MissingConfigException as error:
+            group, _, name = str(error.missing_cfg_file).rpartition("/")
+            options = error.options or []
+            missing = f"There is no {group or 'config'} named {name}.{did_you_mean(name, options)}"
+            choices = f" There are: {', '.join(options)}." if options else ""
+            raise Refused(missing + choices) from None
+        except (yaml.YAMLError, UnicodeError) as error:
+            raise Refused(f"A config file is not valid YAML in UTF-8: {error}") from None
+        except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
+            raise self._explain(error, overrides, keys) from None
+
+    def _explain(
+        self, error: Exception, overrides: Sequence[Override], keys: Sequence[str]
+    ) -> Refused:
+        for group in schema.OVERLAYS:
+            if f"@{group}." in str(error):
+                return missing_header(group)
+        found = re.match(r"Could not override '([^']+)'.\nTo append to your config use", str(error))
+        if found is None:
+            cause = f"\n{first_line(error.__cause__)}" if error.__cause__ else ""
+            return Refused(f"{error}{cause}".strip())
+        key = found[1]
+        if key.startswith("early_stop."):
+            if key in schema.COMMON:
+                return Refused(
+                    f"{key} needs early stopping. Add +early_stop=loss or +early_stop=accuracy."
+                )
+        elif key in schema.COMMON and key.partition(".")[0] in ("logger", "launcher"):
+            return Refused(f"{key} does not belong to the chosen {key.partition('.')[0]}=.")
+        if not keys:
+            groups = [o for o in overrides if self.is_group(o) and not o.is_sweep_override()]
+            keys = list(flatten(OmegaConf.to_container(self.compose(groups))))  # type: ignore[arg-type]
+        known = dict.fromkeys([*keys, *schema.COMMON, *self.loader.list_groups("")])
+        refusal = unknown_key(key, known)
+        if key.partition(".")[0] in (*schema.TARGET_SECTIONS, schema.FREE_SECTION):
+            return Refused(f"{refusal} To add a key that the YAML file lacks, write +{key}=...")
+        return refusal

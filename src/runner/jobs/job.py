@@ -1,0 +1,51 @@
+"""What training, evaluating and checking have in common."""
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from ...utils import distributed, seeding
+from ...utils.errors import Ending
+from .request import Request
+
+
+class Job:
+    def __init__(self, request: Request, device: torch.device) -> None:
+        self.request, self.config, self.device = request, request.config, device
+
+    def run(self) -> str | None:
+        """Returns the folder that holds the results."""
+        raise NotImplementedError
+
+    def abandon(self, ending: Ending, arose_here: bool) -> None:
+        """Tidies up after `ending`, perhaps from another thread. It may hold no collective."""
+
+    def describe_ranks(self) -> str:
+        hosts = Counter(distributed.from_all(socket.gethostname()))
+        count = hosts.total()
+        kind = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        spread = f", {len(hosts)} hosts" if len(hosts) > 1 else ""
+        return f"{count} {'rank' if count == 1 else 'ranks'} ({kind}{spread})"
+
+
+@contextmanager
+def torch_settings(device: torch.device, deterministic: bool) -> Iterator[None]:
+    """Sets torch up, and leaves a notebook's own settings and generators as they were."""
+    with ExitStack() as undo:
+        undo.enter_context(seeding.preserved(device))
+        if deterministic and not torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            undo.callback(torch.use_deterministic_algorithms, False)
+        if device.type == "cuda":
+            cudnn = torch.backends.cudnn
+            undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = not deterministic
+            torch.cuda.set_device(device)
+            # No graph can be captured on the default stream, and DDP keeps its first stream.
+            undo.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
+        yield

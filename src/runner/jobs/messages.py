@@ -1,0 +1,107 @@
+"""What a run tells its user."""
+
+import shlex
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...engine.state import State
+from ...engine.stopping import News
+from ...utils.logging.console import number, say, short, warn
+from ...utils.rules import usual_mode
+from ...utils.run_folder import RunFolder
+from .. import build
+from ..config import Config, quoted
+from .preparation import Parts
+from .resuming import Changes, listed
+
+
+def opening(config: Config, ranks: str, parts: Parts) -> None:
+    model, total, device = parts.task.model, parts.timetable.total, parts.plan.device
+    if config["trainer"]["device"] == "auto" and device.type == "cpu":
+        warn(f"NO GPU: CUDA is not available here, so this runs on {ranks}.")
+    for name in ("early_stop", "checkpoint", "schedule"):
+        monitor, mode = ((config.get(name) or {}).get(key, "") for key in ("monitor", "mode"))
+        if mode and usual_mode(monitor) not in (None, mode):
+            worst = "lowest" if mode == "min" else "highest"
+            warn(f"{name}.mode is {mode}, so the {worst} {monitor} counts as best. Is that meant?")
+    parameters = sum(weight.numel() for weight in model.parameters())
+    sizes = (
+        f"{'a stream of' if split.size is None else format(split.size, ',')} {name}"
+        for name, split in parts.data.splits.items()
+        if name != "all"
+    )
+    say(f"Run {short(Path(config['run_dir']))}")
+    say(f"{type(model).__name__} with {parameters:,} parameters; {', '.join(sizes)} samples")
+    batch_size, precision = config["data"]["batch_size"], build.precision(config, device)
+    say(f"{total:,} steps of {batch_size} samples on {ranks}, in {precision}")
+
+
+def resuming(state: State, total: int, checkpoint: Path | None, changes: Changes) -> None:
+    if checkpoint is None:
+        warn("No whole checkpoint is left, so the run starts again from step 0.")
+    elif outcome := state.outcome(total):
+        more = "early_stop.patience" if outcome == "early_stopped" else "trainer.max_steps"
+        say(f"Nothing to train: the run has {_ended(outcome)}. Raise {more} for more.")
+    else:
+        say(f"Resuming at step {state.step}, from {checkpoint.name}.")
+    if changes:
+        warn(f"Changed settings, now in force:{listed(changes)}")
+
+
+def already_done(folder: RunFolder, changes: Changes) -> None:
+    say(f"Nothing to train: this run has already {_ended(folder.read_summary()['status'])}.")
+    if changes:
+        warn(f"So these changes have no effect:{listed(changes)}")
+    closing(folder)
+
+
+def _ended(status: str) -> str:
+    return "stopped early" if status == "early_stopped" else status
+
+
+def reason(config: Config, status: str, news: News | None) -> str:
+    if status == "early_stopped":
+        stop = config["early_stop"]
+        return (
+            f"Stopped early: {stop['monitor']} has not improved in {stop['patience']} validations."
+        )
+    if news is None:
+        limit = "max_steps" if config["trainer"]["max_steps"] else "max_epochs"
+        return f"Finished: reached trainer.{limit}."
+    cause = signal.Signals(news.signal).name if news.signal else "trainer.max_time"
+    return f"Interrupted by {cause}, and saved."
+
+
+def timings(spent: Mapping[str, float]) -> dict[str, float]:
+    """This launch's seconds. Waiting for data is a part of training."""
+    parts = {name: spent.get(name, 0.0) for name in ("data", "validation", "saving")}
+    training = spent["loop"] - parts["validation"] - parts["saving"]
+    return {name: round(value, 3) for name, value in ({"training": training} | parts).items()}
+
+
+def closing(folder: RunFolder, profiled: bool = False) -> None:
+    summary = folder.read_summary()
+    say(f"\n{summary['reason']}\n  step  {summary['step']}")
+    if best := summary["best"]:
+        value = f"{best['monitor']} {number(best['value'])} at step {best['step']}"
+        say(f"  best  {value}: {short(folder.path / best['path'])}")
+    if tested := scores(summary["metrics"], "test"):
+        say(f"  test  {tested}")
+    if profiled:
+        share = summary["seconds"]["data"] / max(summary["seconds"]["training"], 1e-3)
+        say(f"  data  {share:.1%} of the training time was spent waiting for data")
+        say(f"  trace {short(folder.path / 'profile')}")
+
+
+def how_to_resume(folder: RunFolder, command: str) -> None:
+    """`command` is a shell command or a Python call. A sweep gives none: it speaks for itself."""
+    quote = repr if command.startswith("fit(") else shlex.quote
+    if command:
+        override = quote(f"resume={quoted(str(folder.path))}")
+        say(f"Resume with: {command.replace('resume={}', override)}")
+
+
+def scores(metrics: Mapping[str, float], split: str) -> str:
+    own = {k.removeprefix(f"{split}/"): v for k, v in metrics.items() if k.startswith(f"{split}/")}
+    return "  ".join(f"{name} {number(value)}" for name, value in own.items())

@@ -1,0 +1,128 @@
+"""A training run's folder and loggers, kept true from their opening to any ending."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+from ...utils import activity, distributed
+from ...utils.errors import Ending, Interrupted, Refused, RunFailed
+from ...utils.logging.console import console, say, short, warn
+from ...utils.logging.folder import Folder
+from ...utils.logging.logger import Logger, Output
+from ...utils.logging.tensorboard import TensorBoard
+from ...utils.logging.terminal import Terminal
+from ...utils.logging.wandb import Wandb
+from ...utils.run_folder import DONE, RunFolder
+from .. import config as configs
+from ..report import curves, sweep_table
+from . import messages, provenance, resuming
+from .request import Request
+from .run_lock import Claim
+
+TRACKER_FAREWELL = 3.0  # seconds that a failed run waits for W&B
+
+
+class Records:
+    """Every rank calls each method, and rank 0 writes."""
+
+    def __init__(self, request: Request, ranks: str) -> None:
+        self.request, self.config, self.ranks = request, request.config, ranks
+        self.folder = RunFolder(self.config["run_dir"])
+        self.logger = Logger()
+        self.claim: Claim | None = None  # on rank 0
+        self.run_id = ""  # on rank 0
+        self.is_open = False  # the folder is this run's to write in
+        self.begun = False  # and this launch has written in it
+
+    def open(self) -> resuming.Earlier:
+        """Claims rank 0's folder, unless the run in it is done. A new run begins at once."""
+
+        def claim() -> tuple[str, resuming.Earlier]:
+            earlier = resuming.inspect(self.folder, self.config)
+            if not earlier.done:
+                self.claim = Claim(self.folder)
+            return str(self.folder.path), earlier
+
+        path, earlier = distributed.on_first("opening the run folder", claim)
+        self.folder, self.is_open = RunFolder(path), not earlier.done
+        if not earlier.resumable:
+            self.begin(0)
+            if self.request.restarted:
+                warn("This job was restarted, but finds no checkpoint: it starts at step 0.")
+        return earlier
+
+    def begin(self, step: int) -> None:
+        """The first writes. A resumed run gets here only once nothing can refuse it."""
+        folder, self.begun = self.folder, True
+
+        def write() -> None:
+            self.run_id = provenance.record_launch(folder, self.request.command, step, self.ranks)
+            configs.write(folder.config, self.config)
+            folder.rewind(step)
+            folder.error.unlink(missing_ok=True)
+            size = distributed.world_size()
+            folder.update_summary(
+                status="running", reason=None, step=step, world_size=size, best=None, metrics={}
+            )
+            console.log = folder.log
+
+        distributed.on_first("recording the launch", write)
+
+    def start_logging(self, step: int, total: int) -> None:
+        kind, path = self.config["logger"]["kind"], self.folder.path
+
+        def tracker() -> Output:
+            if kind == "wandb":
+                return Wandb(path, self.run_id, self.config)
+            return TensorBoard(path, step + 1)
+
+        def start() -> None:
+            own = [Folder(self.folder), Terminal(step, total, self.config["data"]["batch_size"])]
+            self.logger = Logger(own, None if kind == "none" else tracker)
+
+        distributed.on_first("opening the loggers", start)
+
+    def close(self, **summary: Any) -> None:
+        def write() -> None:
+            self.folder.update_summary(**summary)
+            if summary["status"] in DONE:
+                curves.draw_run(self.folder)
+            self.logger.close(self.folder.read_summary())
+            messages.closing(self.folder, self.config["trainer"]["profile"])
+            if summary["status"] not in DONE:
+                messages.how_to_resume(self.folder, self.request.resume_command)
+
+        distributed.on_first("closing the run", write)
+        self.is_open = False  # nothing that happens now may change the summary
+        self._release()
+
+    def abandon(self, ending: Ending, arose_here: bool) -> None:
+        """Holds no collective. Rank 0 may be dead, so the rank that saw `ending` writes too."""
+        folder, first = self.folder, distributed.rank() == 0
+        if self.is_open and (first or arose_here):
+            # A refusal leaves an earlier run as it was, and so does a stop before it has begun.
+            speaks = first or isinstance(ending, Interrupted)
+            if isinstance(ending, RunFailed) or (self.begun and speaks):
+                folder.mark(ending)
+            self._close_logger()
+            if isinstance(ending, RunFailed):
+                say(f"The run failed. The whole error is in {short(folder.error)}")
+            elif isinstance(ending, Interrupted) and folder.saved():
+                messages.how_to_resume(folder, self.request.resume_command)
+            elif isinstance(ending, Refused) and self.claim is not None:
+                self.claim.undo_if_new()
+        with suppress(OSError):
+            self._release()
+
+    def _close_logger(self) -> None:
+        summary = {"step": activity.current.step, "status": "failed"} | self.folder.read_summary()
+        closer = threading.Thread(target=self.logger.close, args=(summary,), daemon=True)
+        closer.start()
+        closer.join(TRACKER_FAREWELL)
+
+    def _release(self) -> None:
+        console.log = None
+        if self.claim is not None:
+            self.claim.release()
+            self.claim = None
+            sweep_table.refresh(self.folder.path.parent)

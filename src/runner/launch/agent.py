@@ -1,0 +1,86 @@
+"""The process in which torch's launcher runs. `local.py` starts it, and they share a folder.
+
+Apart from the caller, the launcher cannot touch its signal handlers or run its script again, and
+it does not matter whether the caller has used CUDA.
+"""
+
+import faulthandler
+import json
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ...utils import files, signals
+from ...utils.errors import Ending, RunFailed, as_ending, exit_status, first_line, pack
+from ...utils.logging.console import flush_streams
+from ..jobs.request import Request
+from . import imports
+from .rank_info import find_seat
+
+
+def main(exchange: Path) -> NoReturn:
+    order = json.loads((exchange / "order.json").read_text())
+    signals.exit_with_parent(order["caller"], whole_group=True)
+    for number in signals.handled():
+        signal.signal(number, lambda number, _: files.write_text(exchange / "stop", str(number)))
+    sys.path[:] = order["path"]
+
+    with imports.heavy():
+        import torch._dynamo  # noqa: F401  (optimizers import it; forked ranks get it for free)
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+        from . import rank  # noqa: F401
+
+    for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)  # the ranks report their own errors
+    config = LaunchConfig(
+        **order["launch"],
+        run_id="job",
+        max_restarts=0,
+        signals_to_handle="SIGQUIT",  # the launcher would give the ranks only 30 s to save
+        logs_specs=DefaultLogsSpecs(log_dir=str(exchange / "logs")),
+    )
+    failure = None
+    try:
+        elastic_launch(config, _run_rank)(exchange, os.getpid())
+    except ChildFailedError as error:
+        dead, child = error.get_first_failure()
+        how = child.signal_name() if child.exitcode < 0 else f"exit status {child.exitcode}"
+        failure = f"Rank {dead} died with no Python error ({how})."
+    except RuntimeError as error:
+        cause = first_line(error)
+        failure = (
+            f"The nodes could not meet at {config.rdzv_endpoint}: {cause}\nStart the same command "
+            "on every node, each with its own launcher.node_rank, and check any firewall."
+        )
+    if failure and not (exchange / "ending.json").exists():
+        files.write_text(exchange / "death.json", json.dumps(pack(RunFailed(failure))))
+    os._exit(0)
+
+
+def _run_rank(exchange: Path, agent: int) -> None:
+    signals.exit_with_parent(agent)
+    faulthandler.enable()  # a crash in C code leaves a stack
+    with imports.heavy():
+        from . import rank
+
+    def report(ending: Ending, _arose_here: bool) -> None:
+        files.write_text(exchange / "ending.json", json.dumps(pack(ending)))
+
+    request = Request(**json.loads((exchange / "order.json").read_text())["request"])
+    with signals.listening():
+        try:
+            (exchange / "started").touch()
+            result = rank.run(request, find_seat(), report, exchange / "stop")
+        except BaseException as error:
+            ending = as_ending(error, f"Rank {os.environ['RANK']}, at start-up,")
+            if not (exchange / "ending.json").exists():
+                report(ending, True)
+            flush_streams()
+            os._exit(exit_status(ending))
+        files.write_text(exchange / "result.json", json.dumps(result))

@@ -1,0 +1,118 @@
+"""Which device and how many ranks a run gets."""
+
+import os
+import sys
+from pathlib import Path
+
+from ...utils.errors import Refused
+from ..config import Config, find_targets
+from .rank_info import Seat
+
+CPU_RANK_LIMIT = 16  # on one node; each rank takes about 0.4 GB
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def device_type(wish: str) -> str:
+    """`auto` means the CPU only on a machine that has no GPU to offer."""
+    if wish == "cpu":
+        return "cpu"
+    if gpu_count():
+        return "cuda"
+    env = os.environ
+    allocated = any(env.get(f"SLURM_{name}") for name in ("JOB_GPUS", "STEP_GPUS"))
+    installed = any(Path("/dev").glob("nvidia[0-9]*")) and "CUDA_VISIBLE_DEVICES" not in env
+    if wish == "cuda" or allocated or (installed and "SLURM_JOB_ID" not in env):
+        promise = "SLURM gave this job GPUs" if allocated else "This machine has a GPU"
+        raise Refused(
+            f"{'trainer.device=cuda' if wish == 'cuda' else promise}, but torch finds no working "
+            "CUDA. Check nvidia-smi and the torch build, or set trainer.device=cpu."
+        )
+    return "cpu"
+
+
+def place(config: Config, seat: Seat | None) -> Config:
+    """The config with numbers for `trainer.gpus` and `trainer.nodes`, if they can be had."""
+    trainer, launcher = config["trainer"], config["launcher"]["kind"]
+    gpus, nodes = trainer["gpus"], trainer["nodes"]
+    if seat is None and launcher == "slurm":  # the login node says nothing about the job's nodes
+        gpus, device = 1 if gpus == "auto" else gpus, trainer["device"]
+    else:
+        device = device_type(trainer["device"])
+        gpus = _ranks_here(gpus, device) if seat is None else _ranks_of(seat, gpus, nodes, device)
+    if nodes == "auto":
+        nodes = seat.nodes if seat else 1
+
+    if seat is None and launcher == "local" and nodes > 1:
+        raise Refused(
+            f"trainer.nodes={nodes}, but launcher=local starts ranks on this 1 node. "
+            "Use launcher=slurm or launcher=torchrun, or set trainer.nodes=1."
+        )
+    if seat is None and device == "cpu" and gpus > CPU_RANK_LIMIT:
+        raise Refused(
+            f"trainer.gpus={gpus} on the CPU, but the limit is {CPU_RANK_LIMIT} CPU ranks."
+        )
+    ranks = seat.world_size if seat else gpus * nodes
+    _check_ranks(config, ranks, device)
+    return config | {"trainer": trainer | {"gpus": gpus, "nodes": nodes}}
+
+
+def _ranks_here(wish: int | str, device: str) -> int:
+    visible = gpu_count() if device == "cuda" else 0
+    if isinstance(wish, str):
+        return visible or 1
+    if device == "cuda" and wish > visible:
+        raise Refused(f"trainer.gpus={wish}, but {_visible()}. Set trainer.gpus={visible}.")
+    return wish
+
+
+def _ranks_of(seat: Seat, gpus: int | str, nodes: int | str, device: str) -> int:
+    for key, wish, real in (("gpus", gpus, seat.local_size), ("nodes", nodes, seat.nodes)):
+        if wish not in ("auto", real):
+            what = "ranks on each node" if key == "gpus" else "nodes"
+            raise Refused(
+                f"trainer.{key}={wish}, but this job was started with {real} {what}. "
+                f"Leave trainer.{key} out, or start the job with {wish}."
+            )
+    own_gpu = device == "cuda" and seat.by_srun and gpu_count() == 1  # as --gpus-per-task does
+    if device == "cuda" and seat.local_size > gpu_count() and not own_gpu:
+        raise Refused(f"This job has {seat.local_size} ranks on a node, but {_visible()}.")
+    return seat.local_size
+
+
+def _visible() -> str:
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    why = f" (CUDA_VISIBLE_DEVICES={mask})" if mask else ""
+    return f"only {gpu_count()} GPUs are visible{why}"
+
+
+def _check_ranks(config: Config, ranks: int, device: str) -> None:
+    trainer = config["trainer"]
+    if "data" not in config or "ckpt" in config:  # nothing is trained
+        return
+    batch_size, accumulate = config["data"]["batch_size"], trainer["accumulate"]
+    if batch_size < ranks * accumulate:
+        parts = f" times trainer.accumulate={accumulate}" if accumulate > 1 else ""
+        raise Refused(
+            f"data.batch_size={batch_size} is the batch of all ranks together, and is smaller "
+            f"than {ranks} ranks{parts}. Raise it to at least {ranks * accumulate}."
+        )
+    if trainer["sync_batchnorm"] and device == "cpu" and ranks > 1:
+        raise Refused(
+            "torch's SyncBatchNorm needs GPUs. On the CPU, set trainer.sync_batchnorm=false."
+        )
+
+
+def check_importable(config: Config) -> None:
+    """New processes cannot see what a notebook cell or the calling script defines."""
+    for target in find_targets(config):
+        if target.startswith("__main__."):
+            where = Path(getattr(sys.modules["__main__"], "__file__", "a cell")).name
+            raise Refused(
+                f"{target} is defined in {where}, which other processes cannot import. "
+                "Move it to a module and name that in _target_, or set trainer.gpus=1."
+            )

@@ -1,0 +1,157 @@
+"""How the ranks find one another, and what they say when they cannot."""
+
+import fcntl
+import ipaddress
+import json
+import os
+import socket
+import struct
+import subprocess
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+from torch.distributed import PrefixStore, Store, TCPStore
+
+from ...utils.errors import Refused, RunFailed, first_line
+from .rank_info import Seat
+
+SHORTEST_WAIT = 20.0  # seconds; ranks finish importing torch at different times
+_SIOCGIFADDR = 0x8915
+
+
+@dataclass(frozen=True)
+class Meeting:
+    for_groups: Store
+    for_watchdog: Store  # a connection of its own: a blocked call would block it too
+
+
+def meet(seat: Seat, timeout: float) -> Meeting:
+    address, port = _meeting_point(seat)
+    timeout = max(timeout, SHORTEST_WAIT)
+    hosts = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+    def connect(server: bool = False) -> TCPStore:
+        wait = timedelta(seconds=timeout)
+        return TCPStore(
+            address, port, None, server, wait, wait_for_workers=False, multi_tenant=True
+        )
+
+    if not hosts and not _until(lambda: _answers(address, port), timeout):
+        raise RunFailed(
+            f"Rank {seat.rank} on {socket.gethostname()} cannot reach rank 0 at {address}:{port} "
+            f"after {timeout:g}s. Check the address, that rank 0 started, and any firewall."
+        )
+    try:
+        store = connect(hosts)
+    except RuntimeError as error:
+        problem = f"Port {port} cannot be used ({first_line(error)})."
+        raise RunFailed(f"{problem} Export another MASTER_PORT.") from None
+    reached = socket.gethostbyname(address) if ":" not in address else address
+    if seat.rank == 0:
+        welcome = _welcome_all(store, seat.world_size, reached, timeout)
+    else:
+        welcome = _say_hello(store, seat.rank, reached, timeout)
+    if interface := _interface_towards(welcome["address"] if seat.nodes > 1 else "127.0.0.1"):
+        # Left alone, gloo goes by the host's name, which often means loopback.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return Meeting(*(PrefixStore(welcome["round"], each) for each in (store, connect())))
+
+
+def _meeting_point(seat: Seat) -> tuple[str, int]:
+    """Rank 0's address and port."""
+    env = os.environ
+    address, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
+    if seat.by_srun and not address:
+        first = _scontrol("show", "hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
+        # A node's name need not resolve.
+        address = _scontrol("show", "node", first).partition("NodeAddr=")[2].split()[0]
+    if seat.by_srun and not port:  # below the ports that Linux hands out, and apart for each step
+        port = str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 12000)
+    return str(address), int(port or 29500)
+
+
+def _scontrol(*arguments: str) -> str:
+    try:
+        return subprocess.check_output(["scontrol", *arguments], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Refused(f"scontrol failed ({error}). Export MASTER_ADDR, rank 0's address.") from None
+
+
+# A store outlives a restart by torchrun, and still holds the last attempt's keys. So every rank
+# says hello with a fresh word, and rank 0 answers each word with the name of a fresh round.
+
+
+def _say_hello(store: Store, rank: int, reached: str, timeout: float) -> dict[str, str]:
+    word = uuid.uuid4().hex
+    store.set(f"hello/{rank}", json.dumps([word, reached]))
+    if not _until(lambda: store.check([f"welcome/{word}"]), timeout):
+        raise RunFailed(
+            f"Rank 0 did not arrive at start-up within {timeout:g}s. See its node's log."
+        )
+    name = store.get(f"welcome/{word}").decode()
+    store.set(f"{name}/here/{rank}", "")
+    _until(lambda: store.check([f"{name}/result"]), 2 * timeout)
+    result = json.loads(store.get(f"{name}/result"))
+    if "error" in result:
+        raise RunFailed(result["error"])
+    return result
+
+
+def _welcome_all(store: Store, world_size: int, reached: str, timeout: float) -> dict[str, str]:
+    name, missing, addresses = uuid.uuid4().hex, set(range(1, world_size)), [reached]
+
+    def all_here() -> bool:
+        for rank in [rank for rank in missing if store.check([f"hello/{rank}"])]:
+            here = store.check([f"{name}/here/{rank}"])
+            word, address = json.loads(store.get(f"hello/{rank}"))
+            store.set(f"welcome/{word}", name)
+            if here:
+                missing.remove(rank)
+                addresses.append(address)
+        return not missing
+
+    if not _until(all_here, timeout):
+        error = (
+            f"Ranks {sorted(missing)} of {world_size} did not arrive at start-up within "
+            f"{timeout:g}s. Check that every node was started, with the same address and port."
+        )
+        store.set(f"{name}/result", json.dumps({"error": error}))
+        time.sleep(0.5)  # the store may live in this process
+        raise RunFailed(error)
+    # Rank 0 may know itself as loopback; the other nodes know better.
+    address = min(addresses, key=lambda each: ipaddress.ip_address(each).is_loopback)
+    result = {"round": name, "address": address}
+    store.set(f"{name}/result", json.dumps(result))
+    return result
+
+
+def _until(condition: Callable[[], bool], timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def _answers(address: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((address, port), timeout=2):
+        return True
+    time.sleep(0.2)
+    return False
+
+
+def _interface_towards(address: str) -> str | None:
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))  # picks a route, and sends nothing
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if answer[20:24] == own:
+                    return name
+    return None

@@ -1,0 +1,112 @@
+"""Submits runs to SLURM, from a snapshot of the code that later edits cannot reach."""
+
+import json
+import math
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from ...utils import files
+from ...utils.errors import Refused
+from ...utils.logging.console import say, short
+from ...utils.rules import seconds
+from ..config import Config
+from ..jobs import preflight
+from ..jobs.request import Request
+from . import placement, snapshot
+
+WARNING_SECONDS = 120  # before the time limit, to save in
+JOB_RECORD = "slurm-job.txt"
+
+
+def submit(request: Request) -> str:
+    if request.kind != "train":
+        raise Refused("launcher=slurm submits training. Start this command with srun instead.")
+    folder = Path(request.config["run_dir"])
+    submit_all([request], folder, array=False)
+    return str(folder)
+
+
+def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> None:
+    """Queues one run, or a sweep's runs as one job array."""
+    config = requests[0].config
+    if shutil.which("sbatch") is None:
+        raise Refused(
+            "launcher=slurm needs sbatch, which is not on the PATH. Submit from a login node."
+        )
+    if len({tuple(_options(request.config)) for request in requests}) > 1:
+        raise Refused(
+            "A job array has one shape. Do not sweep trainer.gpus, trainer.nodes or launcher."
+        )
+    _check_not_queued(folder)
+    for request in requests:
+        placement.check_importable(request.config)
+    if config["launcher"]["rehearse"] and not array:  # a sweep has tried its trials already
+        preflight.rehearse(config)
+
+    copies = snapshot.plan([request.config for request in requests])
+    remove_folder = files.make_folder(folder)
+    code = snapshot.take(copies, folder)
+    (code / "requests.json").write_text(json.dumps([asdict(request) for request in requests]))
+    log = "slurm-%a.log" if array else "slurm.log"
+    command = [
+        *("sbatch", "--parsable", f"--job-name={folder.name}", f"--chdir={Path.cwd()}"),
+        f"--output={str(folder).replace('%', '%%')}/{log}",
+        *([f"--array=0-{len(requests) - 1}"] if array else []),
+        *_options(config),
+        *(str(code / "slurm" / "multinode.sh"), "--submitted", str(code / "requests.json")),
+    ]
+    environment = os.environ | {
+        "INSTEP_PROJECT": str(code),
+        "INSTEP_PYTHON": sys.executable,
+    }
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        shutil.rmtree(code)
+        remove_folder()
+        raise Refused(f"{done.stderr.strip()}\nThe options were: {shlex.join(_options(config))}")
+    job = done.stdout.strip().splitlines()[-1].partition(";")[0]
+    (folder / JOB_RECORD).write_text(job)
+    say(f"Submitted job {job}" + (f", an array of {len(requests)} trials." if array else "."))
+    say(f"  log  {short(folder / log.replace('%a', '*'))}")
+
+
+def _options(config: Config) -> list[str]:
+    trainer, launcher = config["trainer"], config["launcher"]
+    limit, ranks = seconds(launcher["time"]), trainer["gpus"]
+    gpus = f"{launcher['gpu_type']}:{ranks}" if launcher["gpu_type"] else ranks
+    options = {
+        "nodes": trainer["nodes"],
+        "ntasks-per-node": ranks,
+        "gpus-per-node": 0 if trainer["device"] == "cpu" else gpus,
+        "cpus-per-task": launcher["cpus_per_gpu"],
+        "mincpus": ranks * launcher["cpus_per_gpu"],
+        "time": math.ceil(limit / 60),
+        "signal": f"B:USR1@{int(min(WARNING_SECONDS, limit / 4))}",
+        **{key: launcher[key] for key in ("partition", "account", "qos", "constraint", "mem")},
+    }
+    named = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    return named + launcher["options"]
+
+
+def _check_not_queued(folder: Path) -> None:
+    if (folder / JOB_RECORD).exists():
+        job = (folder / JOB_RECORD).read_text()
+        command = ["squeue", "--noheader", f"--jobs={job}", "--format=%j"]
+        names = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        if folder.name in names.splitlines():
+            raise Refused(
+                f"Job {job} is already queued or running for {folder}. First: scancel {job}"
+            )
+
+
+def queued_request(file: Path) -> Request:
+    """Inside the job: what `submit_all` queued."""
+    requests = json.loads(file.read_text())
+    sys.path.insert(0, str(file.parent / "modules"))
+    return Request(**requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])

@@ -1,0 +1,106 @@
+"""A run's folder, as an object."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig
+
+from ...utils import files
+from ...utils.errors import Refused
+from ...utils.run_folder import RunFolder, find_checkpoint
+from .. import config as configs
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ...engine.data import Batch
+
+
+@dataclass(frozen=True)
+class Run:
+    """A training run or an evaluation. All but `model` is read afresh, so it may be live."""
+
+    folder: Path
+
+    @property
+    def config(self) -> DictConfig:
+        return configs.as_node(configs.read(RunFolder(self.folder).config))
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return RunFolder(self.folder).read_summary()
+
+    @property
+    def status(self) -> str | None:
+        """None while a submitted run waits in the queue."""
+        return self.summary.get("status")
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The best checkpoint's validation and test scores."""
+        return self.summary.get("metrics", {})
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """The lines of metrics.jsonl."""
+        return RunFolder(self.folder).history()
+
+    @property
+    def predictions(self) -> list[dict[str, str]]:
+        """The rows of an evaluation's predictions.csv."""
+        path = RunFolder(self.folder).predictions
+        if not path.exists():
+            raise Refused(f"{self.folder} has no predictions. Use evaluate(run).predictions.")
+        return files.read_csv(path)
+
+    @cached_property
+    def model(self) -> "nn.Module":
+        """The best checkpoint's model, on the CPU and in eval mode."""
+        import torch
+
+        from ...engine import weights
+        from ...utils import seeding
+        from .. import build
+
+        saved, cpu = self._checkpoint(), torch.device("cpu")
+        with seeding.preserved():
+            task = build.task(saved["config"], saved["data"]["info"], cpu, restoring=True)
+        weights.restore(task, saved)
+        return task.trained_model().eval()
+
+    def batches(self, split: str = "test") -> Iterator["Batch"]:
+        """A split's batches as the model sees them, on the CPU and in dataset order."""
+        import torch
+
+        from ...utils import seeding
+        from .. import build
+
+        config = configs.resolve(self.config)
+        with seeding.preserved():
+            splits = build.data(config, self._checkpoint()["data"]["info"]).splits
+            if split not in splits:
+                raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
+            batches = splits[split].eval_batches(build.lone_plan(config, torch.device("cpu")))
+        while True:
+            with seeding.preserved():  # not around the yield: the caller's draws are its own
+                _, batch = next(batches, (0, None))
+            if batch is None:
+                return
+            yield batch
+
+    def _checkpoint(self) -> dict[str, Any]:
+        from ...utils import checkpoint_file
+
+        return checkpoint_file.read(find_checkpoint(self.summary.get("checkpoint", self.folder)))
+
+
+def load_run(folder: str | Path) -> Run:
+    """Opens a run, finished or not. Its config names code to run, so open only trusted ones."""
+    found = RunFolder(Path(folder).expanduser().resolve())
+    if not found.config.is_file():
+        raise Refused(f"{folder} is not a run's folder: it has no config.yaml.")
+    found.check_format()
+    return Run(found.path)

@@ -1,0 +1,22 @@
+"""Where a run stands, be it finished, live or killed."""
+
+from typing import Any
+
+from ...utils.run_folder import RunFolder
+
+
+def status_of(folder: RunFolder) -> str:
+    """A run that was killed could not say so itself."""
+    status = folder.read_summary().get("status", "waiting")
+    return "killed" if status == "running" and not folder.is_live() else status
+
+
+def scores_of(folder: RunFolder) -> dict[str, Any]:
+    """The best checkpoint's scores. A run that is not done has only its validation's."""
+    summary = folder.read_summary()
+    scores = summary.get("metrics")
+    if not scores and summary.get("best"):
+        by_step = {line["step"]: line for line in folder.history()}
+        line = by_step.get(summary["best"]["step"], {})
+        scores = {key: value for key, value in line.items() if key.startswith("val/")}
+    return {key: value for key, value in (scores or {}).items() if not key.endswith("/samples")}

@@ -1,0 +1,289 @@
+"""On a real GPU: a replayed step against the eager one."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from instep import Mean, Task, evaluate, fit, load_config
+from instep.tasks.classify import Classify
+from tests import ROOT
+from tests.helpers import (
+    CONF,
+    TINY,
+    TORCHRUN,
+    TRAIN,
+    assert_same_run,
+    checkpoint,
+    free_port,
+    largest_gap,
+    summary,
+)
+
+pytestmark = [pytest.mark.cuda, pytest.mark.slow]
+
+BASE = [
+    "trainer.max_steps=30",
+    "trainer.val_every=12",
+    "trainer.log_every=5",
+    "trainer.deterministic=true",
+    "logger=none",
+]
+LOADER = [
+    "data=dataset",
+    "++data.train={_target_:tests.engine.test_cuda_graph.Pictures}",
+    "data.batch_size=32",
+    "data.num_workers=2",
+]
+WORK = {
+    "dropout and a schedule": ["schedule.warmup_steps=8", "data.augment=true"],
+    "fp32": ["trainer.precision=fp32"],
+    "fp16 and clipping": ["trainer.precision=fp16", "trainer.clip_norm=0.5"],
+    "fp16 and SGD": ["trainer.precision=fp16", "optimizer=sgd"],
+    "accumulation": ["trainer.accumulate=3", "data.batch_size=127", "trainer.clip_norm=0.5"],
+    "plateau": ["schedule=plateau", "schedule.patience=1", "schedule.min_delta=9"],
+    "EMA": ["task.ema=0.9"],
+    "ResNet": ["model=resnet18", "task.backbone_lr_scale=0.1"],
+    "a DataLoader": LOADER,
+    "batches of two shapes": [
+        *LOADER,
+        "model=deep_cnn",
+        "++data.collate={_target_:tests.engine.test_cuda_graph.Cropping}",
+    ],
+}
+EXAMPLES = {
+    "gan": [],
+    "retrieval": [],
+    "shakespeare": [f"data.root={ROOT / 'LICENSE'}", "model.dropout=0.1", "task.sample_length=5"],
+}
+WORK |= {
+    name: [f"experiment={name}", *extra]
+    for name, extra in EXAMPLES.items()
+    if (ROOT / "conf" / "experiment" / f"{name}.yaml").exists()
+}
+
+
+class Pictures(torch.utils.data.Dataset):
+    targets = torch.arange(400) % 4
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return torch.randn(1, 16, 16) + self.targets[index], self.targets[index]
+
+
+class Cropping:
+    def __call__(self, samples):
+        images, labels = torch.utils.data.default_collate(samples)
+        return images[..., :12] if labels[0] == 0 else images, labels
+
+
+class Unreplayable(Task):
+    def __init__(self, model, habit):
+        super().__init__(model)
+        self.habit, self.calls, self.dice = habit, 0, np.random.default_rng(0)
+
+    def loss(self, batch):
+        losses = F.cross_entropy(self.model(batch[0]), batch[1], reduction="none")
+        if self.habit == "reads" and losses.mean() > 1:
+            losses = losses / 2
+        if self.habit == "draws":
+            losses = losses * np.random.uniform()
+        if self.habit == "mixes" and self.training:
+            losses = losses * self.dice.beta(2, 2)
+        if self.habit == "counts" and self.training:
+            self.calls += 1
+            losses = losses / self.calls
+        if self.habit == "waits":
+            torch.cuda.synchronize()
+        return Mean.of(losses)
+
+
+class NeverWaits(Classify):
+    """Makes torch raise at any wait for the GPU, between two of the ranks' polls."""
+
+    def loss(self, batch):
+        STEPS.append(None)
+        torch.cuda.set_sync_debug_mode("error" if len(STEPS) in WATCHED else "default")
+        return super().loss(batch)
+
+
+STEPS, WATCHED = [], range(130, 200)
+
+
+def train(folder, *overrides):
+    return fit(load_config([*BASE, "trainer.gpus=1", f"run_dir={folder}", *overrides], CONF))
+
+
+@pytest.mark.parametrize("work", WORK)
+def test_the_graph_gives_the_bits_of_the_eager_step(work, capsys):
+    train("graph", *WORK[work])
+    assert "replays as one CUDA graph" in capsys.readouterr().out
+    train("eager", *WORK[work], "trainer.cuda_graph=false")
+    assert "CUDA graph" not in capsys.readouterr().out
+    assert_same_run("graph", "eager")
+
+
+@pytest.mark.parametrize("work", ["dropout and a schedule", "fp16 and SGD", "EMA", "a DataLoader"])
+def test_a_resumed_graph_gives_the_bits_of_an_unbroken_one(work):
+    train("unbroken", *WORK[work])
+    for _ in range(2):
+        assert train("broken", *WORK[work], "trainer.max_time=0.01s").status == "interrupted"
+    train("broken", *WORK[work])
+    assert_same_run("broken", "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("habit", "why"),
+    [
+        ("reads", "waits for the GPU at test_cuda_graph.py"),
+        ("draws", "draws random numbers on the CPU"),
+        ("mixes", "changes Unreplayable.dice in Python"),
+        ("counts", "changes Unreplayable.calls in Python"),
+        ("waits", "because"),
+    ],
+)
+def test_a_task_that_cannot_be_captured_runs_eagerly_and_says_why(habit, why, capsys):
+    task = ["task=scripted", f"task._target_={__name__}.Unreplayable", f"+task.habit={habit}"]
+    train("auto", *task)
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "CUDA graph" in line]
+    assert "runs eagerly" in line and why in line
+    train("eager", *task, "trainer.cuda_graph=false")
+    assert_same_run("auto", "eager")
+
+
+@pytest.mark.parametrize("work", ["fp16 and clipping", "accumulation", "EMA"])
+def test_no_step_waits_for_the_gpu(work, monkeypatch):
+    from instep.engine.stopping import Poll
+
+    agree = Poll.agree
+
+    def agree_and_wait_long(self, *arguments):
+        news = agree(self, *arguments)
+        self.next_step = 1000
+        return news
+
+    monkeypatch.setattr(Poll, "agree", agree_and_wait_long)
+    STEPS.clear()
+    long = ["trainer.max_steps=210", "trainer.val_every=999", "trainer.log_every=999"]
+    try:
+        run = train(
+            "run",
+            *WORK[work],
+            *long,
+            f"task._target_={__name__}.NeverWaits",
+            "trainer.cuda_graph=false",
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert run.status == "finished" and len(STEPS) > WATCHED.stop
+
+
+def test_checkpoints_move_between_compiled_graphed_eager_and_cpu_runs(capsys):
+    common = ["model=mlp", "optimizer=sgd", "schedule=constant", "trainer.precision=fp32"]
+    train("eager", *common, "trainer.max_steps=50", "trainer.cuda_graph=false")
+    modes = [
+        ["trainer.compile=true"],
+        ["trainer.compile=true", "trainer.cuda_graph=false"],
+        ["trainer.device=cpu"],
+        [],
+        ["trainer.cuda_graph=false"],
+    ]
+    for number, mode in enumerate(modes, 1):
+        train("mixed", *common, f"trainer.max_steps={10 * number}", *mode)
+    assert capsys.readouterr().out.count("replays as one CUDA graph") == 2
+    assert largest_gap(checkpoint("mixed")["model"], checkpoint("eager")["model"]) < 1e-4
+
+
+def test_a_compiled_graph_gives_the_bits_of_the_compiled_step():
+    train("graph", "trainer.compile=true")
+    train("eager", "trainer.compile=true", "trainer.cuda_graph=false")
+    assert_same_run("graph", "eager")
+
+
+def test_evaluation_gives_the_runs_own_scores():
+    run = train("run", "task.ema=0.9")
+    assert evaluate(run, ["trainer.gpus=1"]).metrics.items() <= run.metrics.items()
+
+
+def test_more_ranks_than_gpus_are_refused(start):
+    done = start(*TRAIN, "trainer.gpus=2", env={"CUDA_VISIBLE_DEVICES": "0"}).ends(2)
+    assert "trainer.gpus=2, but only 1 GPUs are visible (CUDA_VISIBLE_DEVICES=0)" in done.output
+
+
+def two_ranks(start, words, **options):
+    """Two NCCL ranks: on two cards, or as two nodes that share one and talk over sockets."""
+    port, cards = free_port(), torch.cuda.device_count()
+    return [
+        start(
+            *words(node, port),
+            env={
+                "CUDA_VISIBLE_DEVICES": str(node % cards),
+                "NCCL_HOSTID": f"node{node}",
+                "NCCL_SOCKET_IFNAME": "lo",
+            },
+            **options,
+        )
+        for node in (0, 1)
+    ]
+
+
+def test_two_nccl_ranks_match_one_process_and_their_graph_the_eager_step(start, tmp_path):
+    plain = [*BASE, "model=mlp", "optimizer=sgd", "trainer.precision=fp32", "data.batch_size=127"]
+    kinds = {
+        name: [*BASE, *WORK[name]]
+        for name in ("accumulation", "fp16 and SGD", "EMA", "gan", "shakespeare")
+        if name in WORK
+    }
+    kinds["synced"] = [
+        *BASE,
+        "trainer.sync_batchnorm=true",
+        "model.dropout=0",
+        "optimizer=sgd",
+        "optimizer.lr=0.003",
+        "trainer.precision=fp32",
+    ]
+    calls = {"plain": plain, "stopped": [*kinds["EMA"], "trainer.max_time=0.01s"]}
+    for number, overrides in enumerate(kinds.values()):
+        calls |= {
+            f"{mode}{number}": [*overrides, f"trainer.cuda_graph={mode}"]
+            for mode in ("true", "false")
+        }
+    calls["./stopped"] = [*kinds["EMA"], "trainer.cuda_graph=true"]
+    (tmp_path / "calls.json").write_text(
+        json.dumps({k: {"overrides": v} for k, v in calls.items()})
+    )
+
+    def words(node, port):
+        meeting = [
+            "--nnodes=2",
+            f"--node-rank={node}",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+        ]
+        return [*TORCHRUN, *meeting, "-m", "tests.on_ranks", "calls.json"]
+
+    first, _ = [node.ends() for node in two_ranks(start, words)]
+    assert first.output.count("replays as one CUDA graph") >= len(kinds), first.output
+    for number in range(len(kinds)):
+        assert_same_run(f"true{number}", f"false{number}")
+    assert_same_run("stopped", "false2")
+    for name, overrides in (("plain", plain), (f"false{len(kinds) - 1}", kinds["synced"])):
+        assert summary(name)["world_size"] == 2
+        alone = train(f"alone-{name}", *overrides)
+        assert largest_gap(checkpoint(name)["model"], checkpoint(alone.folder)["model"]) < 2e-3
+
+
+def test_a_stuck_nccl_rank_is_named(start):
+    def words(node, port):
+        meeting = ["launcher=torchrun", "launcher.address=127.0.0.1", f"launcher.port={port}"]
+        shape = ["trainer.nodes=2", f"launcher.node_rank={node}", "trainer.timeout=8s"]
+        return [*TRAIN, *TINY, "run_dir=run", "trainer.device=cuda", *meeting, *shape]
+
+    nodes = two_ranks(start, words, fault={"what": "sleep", "rank": 1, "step": 15})
+    for node in nodes:
+        assert "Rank 1 on" in node.ends(1).output and "did not arrive at step 15" in node.output
+        assert "sleep_for_ever" in node.output

@@ -1,0 +1,73 @@
+"""What keeps a step out of a CUDA graph. Here the CPU stands for the device."""
+
+import random
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from instep import fit, load_config
+from instep.engine.python_state import digests
+from instep.engine.step import Learner
+from tests import ROOT
+
+CPU = torch.device("cpu")
+HABITS = {
+    "a number": (lambda: 0, lambda module: setattr(module, "own", 1)),
+    "a dict": (lambda: {"n": 0}, lambda module: module.own.update(n=1)),
+    "a list": (lambda: [0.5], lambda module: module.own.__setitem__(0, 0.25)),
+    "an object": (lambda: SimpleNamespace(n=0), lambda module: setattr(module.own, "n", 1)),
+    "an array": (lambda: np.zeros(10**5), lambda module: module.own.put(-1, 1)),
+    "NumPy's generator": (np.random.default_rng, lambda module: module.own.beta(1, 1)),
+    "Python's generator": (random.Random, lambda module: module.own.random()),
+    "torch's generator": (torch.Generator, lambda module: torch.rand(1, generator=module.own)),
+    "a new tensor": (lambda: [torch.ones(1)], lambda m: setattr(m, "own", [m.own[0] + 1])),
+    "a tensor elsewhere": (lambda: torch.ones(1, device="meta"), lambda m: m.own.add_(1)),
+    "a lock": (threading.Lock, lambda module: setattr(module, "own", threading.Lock())),
+}
+
+
+def changed(before, after):
+    return [name for name in after if before.get(name) != after[name]]
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_change_in_python_is_seen_and_named(habit):
+    make, change = HABITS[habit]
+    root = nn.Sequential(nn.Linear(1, 1))
+    root[0].own = make()
+    before = digests(root, CPU)
+    assert changed(before, digests(root, CPU)) == []
+    change(root[0])
+    assert changed(before, digests(root, CPU)) == ["Linear.own"]
+
+
+WORK = {
+    "cnn": ["task.ema=0.9"],
+    "resnet": ["model=resnet18"],
+    "fashion_fast": ["model=deep_cnn", "model.widths=[4,8]"],
+    "gan": ["experiment=gan"],
+    "retrieval": ["experiment=retrieval"],
+    "shakespeare": ["experiment=shakespeare", f"data.root={ROOT / 'LICENSE'}"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", WORK)
+def test_the_shipped_tasks_change_nothing_in_python(work, monkeypatch):
+    if "experiment" in WORK[work][0] and not (ROOT / f"conf/experiment/{work}.yaml").exists():
+        pytest.skip("this project has left the example out")
+    step, seen = Learner.step, []
+
+    def watched(self, *arguments):
+        before = digests(self.task, CPU)
+        logged = step(self, *arguments)
+        seen.append(changed(before, digests(self.task, CPU)))
+        return logged
+
+    monkeypatch.setattr(Learner, "step", watched)
+    fit(load_config([*WORK[work], "debug=fast", "data.batch_size=8", "trainer.device=cpu"]))
+    assert seen and not any(seen), seen
