@@ -24,9 +24,9 @@ done
 ranks=${ranks:-$("$python" -c 'import torch; print(torch.cuda.device_count() or 1)')}
 
 if ((${nodes:-1} == 1)); then
-    meeting=(--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1) # a free port
+    rendezvous=(--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1) # a free port
 else
-    meeting=(
+    rendezvous=(
         --nnodes="$nodes"
         --node-rank="${NODE_RANK:?Set NODE_RANK to the number of this node, from 0}"
         --master-addr="${MASTER_ADDR:?Set MASTER_ADDR to the address of node 0}"
@@ -35,6 +35,6 @@ else
 fi
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600} # seconds to save in
-exec "$python" -m torch.distributed.run "${meeting[@]}" --nproc-per-node="$ranks" \
+exec "$python" -m torch.distributed.run "${rendezvous[@]}" --nproc-per-node="$ranks" \
     --max-restarts="${MAX_RESTARTS:-0}" --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
     "$project/src/train.py" "$@"

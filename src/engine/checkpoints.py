@@ -10,7 +10,7 @@ from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import RunFailed
 from ..utils.run_folder import BEST, LAST, PREVIOUS, RunFolder
 from .state import State
-from .step import Learner
+from .step import TrainStep
 
 
 def step_file(step: int) -> str:
@@ -22,12 +22,14 @@ class Checkpoints:
         self.run, self.folder = folder, folder.checkpoints
         self.description, self.timeout = description, timeout
 
-    def save(self, state: State, learner: Learner) -> None:
+    def save(self, state: State, train_step: TrainStep) -> None:
         with activity.timed("saving"):
-            content = {**self.description, **state.state_dict(), **learner.state_dict()}
-            seal = distributed.on_first("saving a checkpoint", lambda: self._write(content, state))
+            content = {**self.description, **state.state_dict(), **train_step.state_dict()}
+            seal = distributed.on_rank_zero(
+                "saving a checkpoint", lambda: self._write(content, state)
+            )
             last = self.folder / LAST
-            blind = ranks_without(lambda: checkpoint_file.seal_of(last) == seal, self.timeout)
+            blind = save_barrier(lambda: checkpoint_file.seal_of(last) == seal, self.timeout)
         if blind:
             raise RunFailed(f"Ranks {blind} cannot open {last}. Is it on a shared file system?")
 
@@ -73,7 +75,7 @@ def best(state: State) -> dict[str, Any] | None:
     return {"step": step, "path": str(path), "value": value, **vars(goal)}
 
 
-def ranks_without(sight: Callable[[], bool], timeout: float) -> list[int]:
+def save_barrier(sight: Callable[[], bool], timeout: float) -> list[int]:
     """The ranks on which `sight` stays false. A network file system may need a moment."""
     deadline, seen = time.monotonic() + timeout, False
     with activity.slow("waiting for the file system"):
@@ -81,4 +83,6 @@ def ranks_without(sight: Callable[[], bool], timeout: float) -> list[int]:
             with suppress(OSError):
                 seen = sight()
             time.sleep(0 if seen else 0.05)
-    return [rank for rank, has_seen in enumerate(distributed.from_all(seen)) if not has_seen]
+    return [
+        rank for rank, has_seen in enumerate(distributed.all_gather_object(seen)) if not has_seen
+    ]

@@ -24,7 +24,7 @@ Logged = list[dict[str, Mean]]
 Step = Callable[[list[Batch]], Logged]
 
 
-class Graphed:
+class GraphedStep:
     def __init__(self, eager: Step, task: nn.Module, device: torch.device, capturable: bool):
         self.eager, self.task, self.device = eager, task, device
         self.obstacle = "" if capturable else "its optimizer is neither fused nor capturable"
@@ -65,7 +65,7 @@ class Graphed:
         if any(isinstance(x, Tensor) and not x.is_cuda for x in tree_flatten(batches)[0]):
             found.append("its batch holds a tensor on the CPU")
 
-        obstacles = [each for rank in distributed.from_all(found) for each in rank if each]
+        obstacles = [each for rank in distributed.all_gather_object(found) for each in rank if each]
         obstacle = obstacles[0] if obstacles else self._capture(batches)
         if obstacle:
             say(f"The step runs eagerly, not as a CUDA graph, because {obstacle}.")

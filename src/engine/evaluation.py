@@ -11,7 +11,7 @@ from torch import Tensor
 from ..utils import activity, distributed, seeding
 from ..utils.errors import RunFailed
 from ..utils.logging.media import Media
-from ..utils.metrics import Mean, Rows, Window
+from ..utils.metrics import Mean, MetricAccumulator, Rows
 from .data import Plan, Split
 from .task import Outputs, Task
 from .update import autocast
@@ -35,8 +35,8 @@ def evaluate(
     wants_stop: Callable[[], bool] = lambda: False,
 ) -> Scores | None:
     """Scores `split`, or returns None if any rank was asked to stop before it was through."""
-    window, pieces, samples, row_bytes, stopped = Window(), [], 0, 0, False
-    with evaluating(task):
+    window, pieces, samples, row_bytes, stopped = MetricAccumulator(), [], 0, 0, False
+    with eval_mode(task):
         # The ranks have unequal numbers of batches, so this loop holds no collective.
         for turn, (size, batch) in enumerate(split.eval_batches(plan)):
             if stopped := wants_stop():
@@ -54,28 +54,28 @@ def evaluate(
             _check_limit(row_bytes * (split.size / samples if split.size else plan.world_size))
             activity.current.batches += 1
 
-    reports = distributed.from_all((stopped, samples))
+    reports = distributed.all_gather_object((stopped, samples))
     if any(stopped for stopped, _ in reports):
         return None
     metrics = window.reduce() | {"samples": sum(samples for _, samples in reports)}
     with activity.slow("gathering rows"):
-        rows = _in_dataset_order(distributed.to_first(pieces))
+        rows = _in_dataset_order(distributed.gather_object(pieces))
 
     media: dict[str, Media] = {}
 
     def score() -> dict[str, float]:
         seeding.seed_all("score", plan.seed, device=plan.device)
-        with evaluating(task):
+        with eval_mode(task):
             scored = task.score(rows)
         media.update({f"{name}/{k}": v for k, v in scored.items() if isinstance(v, Media)})
         return {k: _number(k, v) for k, v in scored.items() if not isinstance(v, Media)}
 
-    metrics |= distributed.on_first("scoring", score)
+    metrics |= distributed.on_rank_zero("scoring", score)
     return Scores({f"{name}/{key}": value for key, value in metrics.items()}, media, rows)
 
 
 @contextmanager
-def evaluating(task: Task) -> Iterator[None]:
+def eval_mode(task: Task) -> Iterator[None]:
     modes = [(module, module.training) for module in task.modules()]
     try:
         task.eval()

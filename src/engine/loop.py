@@ -9,8 +9,8 @@ from .checkpoints import Checkpoints
 from .data import Batch
 from .evaluation import Scores
 from .state import State
-from .step import Learner
-from .stopping import News, Poll
+from .step import TrainStep
+from .stopping import StopDecision, StopSync
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,21 @@ class Timetable:
 
 
 def train(
-    learner: Learner,
+    train_step: TrainStep,
     batches: Iterator[list[Batch]],
     validate: Callable[[], Scores | None],
     state: State,
     timetable: Timetable,
-    poll: Poll,
+    poll: StopSync,
     checkpoints: Checkpoints,
     logger: Logger,
-) -> News | None:
+) -> StopDecision | None:
     """Trains until `state` has an outcome. If a signal or the clock comes first, says which."""
     while not state.outcome(timetable.total):
         # Step, without waiting for the GPU. A resumed run may owe a validation first.
         if not state.owes_validation:
             activity.current.step = state.step + 1
-            for means in learner.step(next(batches), state.step):
+            for means in train_step.step(next(batches), state.step):
                 state.window.add(state.step + 1, means)
             state.step += 1
             state.owes_validation = timetable.validates(state.step)
@@ -62,30 +62,30 @@ def train(
 
         # Agree on signals and clocks. A loss that is not finite fails every rank here.
         first_bad_step = state.window.drain()
-        news = poll.agree(state.step, first_bad_step)
+        decision = poll.agree(state.step, first_bad_step)
 
         # Validate. A stop may cut this short; the resumed run then begins with it.
         scored = {}
-        if state.owes_validation and not news.stop:
-            learner.synchronize(state.step)
+        if state.owes_validation and not decision.stop:
+            train_step.synchronize(state.step)
             scores = validate()  # the same numbers on every rank
             if scores is not None:
                 state.record(scores.metrics)
                 scored = scores.metrics | scores.media
-            news = poll.agree(state.step)
+            decision = poll.agree(state.step)
 
         # Log. All ranks reduce, and rank 0 writes.
         if logs and not state.owes_validation:
-            logger.log(state.step, state.window.reduce() | learner.rates() | scored)
+            logger.log(state.step, state.window.reduce() | train_step.rates() | scored)
 
         # Save. This returns once every rank can open the file.
         outcome = state.outcome(timetable.total)
-        if saves or outcome or news.stop or news.save_by_clock or state.among_best:
-            learner.synchronize(state.step)
+        if saves or outcome or decision.stop or decision.save_by_clock or state.among_best:
+            train_step.synchronize(state.step)
             logger.flush()
-            checkpoints.save(state, learner)
+            checkpoints.save(state, train_step)
             poll.saved()
 
-        if news.stop and not outcome:
-            return news
+        if decision.stop and not outcome:
+            return decision
     return None

@@ -13,7 +13,7 @@ from .data import Batch, Plan
 from .task import Loss
 
 
-class Objective(nn.Module):
+class LossModule(nn.Module):
     """The loss must run inside `forward`, or the ranks would drift apart.
 
     The right gradient is the sum of all totals' gradients over the sum of all counts. The counts
@@ -45,7 +45,7 @@ def as_means(loss: Loss) -> dict[str, Mean]:
     return means
 
 
-def wrap(objective: Objective, find_unused_parameters: bool) -> DistributedDataParallel:
+def wrap(objective: LossModule, find_unused_parameters: bool) -> DistributedDataParallel:
     ddp = DistributedDataParallel(
         objective,
         process_group=distributed.groups.gradients,

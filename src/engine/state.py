@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..utils.metrics import Window
+from ..utils.metrics import MetricAccumulator
 from .schedules import Schedule
 from .stopping import Goal, Patience
 
@@ -20,7 +20,9 @@ class State:
     owes_validation: bool = False  # it is due at this step, and has not been recorded yet
     validations: dict[int, dict[str, float]] = field(default_factory=dict)
     kept: list[int] = field(default_factory=list)  # the best steps, the best one first
-    window: Window = field(default_factory=Window)  # training metrics since the last log
+    window: MetricAccumulator = field(
+        default_factory=MetricAccumulator
+    )  # training metrics since the last log
 
     @property
     def among_best(self) -> bool:

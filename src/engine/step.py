@@ -11,14 +11,14 @@ from ..utils import distributed, seeding
 from ..utils.errors import Refused, RunFailed
 from ..utils.metrics import Mean
 from . import weights
-from .cuda_graph import Graphed
+from .cuda_graph import GraphedStep
 from .data import Batch, Plan
 from .schedules import Schedule
 from .task import OptimizerFactory, Phase, Task
-from .update import Settings, Update
+from .update import PhaseStep, Settings
 
 
-class Learner:
+class TrainStep:
     def __init__(
         self,
         task: Task,
@@ -29,15 +29,15 @@ class Learner:
         settings: Settings,
     ) -> None:
         self.task, self.total, self.plan = task.train(), total, plan
-        distributed.copy_from_first([t.data for t in (*task.parameters(), *_buffers(task))])
+        distributed.broadcast([t.data for t in (*task.parameters(), *_buffers(task))])
         phases = task.phases()
-        self.updates: dict[str, Update] = {}
+        self.updates: dict[str, PhaseStep] = {}
         for number, phase in enumerate(phases):
             name = phase.name or (f"phase{number}" if len(phases) > 1 else "")
             prefix = f"train/{name}/" if name else "train/"
             if prefix in self.updates:
                 raise Refused(f"Two phases are named {name!r}. Give each its own name.")
-            self.updates[prefix] = Update(
+            self.updates[prefix] = PhaseStep(
                 phase.loss or task.loss,
                 _groups(phase),
                 phase.optimizer or optimizer,
@@ -56,7 +56,7 @@ class Learner:
         self._run: Callable[[list[Batch]], list[dict[str, Mean]]] = self._eager
         if settings.cuda_graph:
             capturable = all(update.capturable for update in self.updates.values())
-            self._run = Graphed(self._eager, task, plan.device, capturable)
+            self._run = GraphedStep(self._eager, task, plan.device, capturable)
 
     def step(self, batches: list[Batch], steps_done: int) -> list[dict[str, Mean]]:
         """One update of every phase. What it draws follows from the seed, step and rank."""
@@ -79,7 +79,7 @@ class Learner:
             self.task.steps_done.add_(1)
             self.task.after_step()
             buffers = [b for module in self.stateful for b in _buffers(module, recurse=False)]
-            distributed.copy_from_first(buffers)
+            distributed.broadcast(buffers)
         return logged
 
     def rates(self) -> dict[str, float]:
@@ -88,11 +88,11 @@ class Learner:
     def synchronize(self, step: int) -> None:
         """Before weights are scored or saved: makes them equal everywhere, and checks them."""
         buffers = _buffers(self.task)
-        distributed.copy_from_first(buffers)
+        distributed.broadcast(buffers)
         # A buffer may hold an infinity on purpose, as an attention mask does.
         checks = [weight.isfinite().all() for weight in self.task.parameters()]
         checks += [~buffer.isnan().any() for buffer in buffers if buffer.is_floating_point()]
-        if distributed.maximum([not torch.stack(checks).all()])[0]:
+        if distributed.all_reduce_max([not torch.stack(checks).all()])[0]:
             raise RunFailed(
                 f"The weights are not finite after step {step}, and were not saved. "
                 "Try a lower optimizer.lr or a trainer.clip_norm."

@@ -48,7 +48,7 @@ class Patience:
 
 
 @dataclass(frozen=True)
-class News:
+class StopDecision:
     """What the ranks have agreed on."""
 
     signal: int
@@ -60,7 +60,7 @@ class News:
         return bool(self.signal) or self.out_of_time
 
 
-class Poll:
+class StopSync:
     """Lets the ranks compare signals, `max_time` and losses about once a second."""
 
     def __init__(self, step: int, deadline: float, save_interval: float) -> None:
@@ -78,7 +78,7 @@ class Poll:
         # Every launch gets something done, however short trainer.max_time is.
         return step > self.first_step and time.monotonic() >= self.deadline
 
-    def agree(self, step: int, first_bad_step: float = math.inf) -> News:
+    def agree(self, step: int, first_bad_step: float = math.inf) -> StopDecision:
         now = time.monotonic()
         own = [
             signals.stop.number,
@@ -87,9 +87,9 @@ class Poll:
             -first_bad_step,
             (now - self.last_time) / max(step - self.last_step, 1),
         ]
-        signal, out_of_time, save, bad_step, step_seconds = distributed.maximum(own)
+        signal, out_of_time, save, bad_step, step_seconds = distributed.all_reduce_max(own)
         if math.isfinite(bad_step):
-            rank = distributed.from_all(first_bad_step).index(-bad_step)
+            rank = distributed.all_gather_object(first_bad_step).index(-bad_step)
             raise RunFailed(
                 f"The loss is not finite at step {-bad_step:.0f}, on rank {rank}. "
                 "Nothing was saved after it. Try a lower optimizer.lr or a trainer.clip_norm."
@@ -98,7 +98,7 @@ class Poll:
             fitting = int(POLL_SECONDS / max(step_seconds, 1e-9))
             self.stride = max(1, min(fitting, 2 * self.stride, POLL_STEPS))
         self.last_step, self.last_time, self.next_step = step, now, step + self.stride
-        return News(int(signal), bool(out_of_time), bool(save))
+        return StopDecision(int(signal), bool(out_of_time), bool(save))
 
     def saved(self) -> None:
         self.last_save = time.monotonic()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..utils import distributed
 from ..utils.metrics import Mean
 from .data import Batch, Plan
-from .objective import Objective, as_means, check_synced, wrap
+from .objective import LossModule, as_means, check_synced, wrap
 from .schedules import Schedule
 from .task import Loss, OptimizerFactory
 
@@ -34,7 +34,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     return torch.autocast(device.type, dtype, cache_enabled=False)  # a graph cannot hold the cache
 
 
-class Update:
+class PhaseStep:
     def __init__(
         self,
         loss: Callable[[Batch], Loss],
@@ -58,7 +58,7 @@ class Update:
 
         self.scaler = torch.GradScaler(plan.device.type, enabled=settings.dtype == torch.float16)
         self.loss = torch.compile(loss) if settings.compile else loss
-        self.objective = Objective(self.loss, self.weights, self.scaler.scale, plan)
+        self.objective = LossModule(self.loss, self.weights, self.scaler.scale, plan)
         self.ddp = None
         if distributed.connected():
             self.ddp = wrap(self.objective, settings.find_unused_parameters)

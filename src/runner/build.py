@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from ..data.datasets import from_datasets
 from ..engine.data import Data, Plan
 from ..engine.state import State
-from ..engine.step import Learner
+from ..engine.step import TrainStep
 from ..engine.stopping import Goal, Patience
 from ..engine.task import Task
 from ..engine.update import Settings
@@ -112,7 +112,7 @@ def dtype(config: Config, device: torch.device) -> torch.dtype:
     return DTYPES[precision(config, device)]
 
 
-def learner(config: Config, task: Task, total: int, plan: Plan) -> Learner:
+def train_step(config: Config, task: Task, total: int, plan: Plan) -> TrainStep:
     trainer, cuda = config["trainer"], plan.device.type == "cuda"
     graph = trainer["cuda_graph"]
     if graph == "auto":  # on only where the CUDA tests have passed: see docs/performance.md
@@ -127,13 +127,13 @@ def learner(config: Config, task: Task, total: int, plan: Plan) -> Learner:
         find_unused_parameters=trainer["find_unused_parameters"],
     )
     schedule = _make("schedule", config["schedule"], {})
-    return Learner(task, _factory(config["optimizer"]), schedule, total, plan, settings)
+    return TrainStep(task, _factory(config["optimizer"]), schedule, total, plan, settings)
 
 
-def state(config: Config, learner: Learner) -> State:
+def state(config: Config, train_step: TrainStep) -> State:
     checkpoint, stop = config["checkpoint"], config.get("early_stop")
     patience = Patience(_goal(stop), stop["patience"], stop["min_delta"]) if stop else None
-    schedules = [update.schedule for update in learner.updates.values()]
+    schedules = [update.schedule for update in train_step.updates.values()]
     return State(_goal(checkpoint), checkpoint["keep"], patience, schedules)
 
 

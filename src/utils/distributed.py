@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import activity
-from .errors import Refused, as_ending, pack, unpack
+from .errors import Refused, as_failure, pack, unpack
 
 T = TypeVar("T")
 NEVER = timedelta(days=7)  # the watchdog decides when a wait is too long, and says why
@@ -75,10 +75,10 @@ def collectives_entered() -> list[int]:
 
 
 def barrier() -> None:
-    maximum([0])
+    all_reduce_max([0])
 
 
-def maximum(values: Sequence[float]) -> list[float]:
+def all_reduce_max(values: Sequence[float]) -> list[float]:
     """Each value's maximum over the ranks."""
     if not connected():
         return list(values)
@@ -87,7 +87,7 @@ def maximum(values: Sequence[float]) -> list[float]:
     return tensor.tolist()
 
 
-def from_all(value: T) -> list[T]:
+def all_gather_object(value: T) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     values = [value] * world_size()
     if connected():
@@ -95,7 +95,7 @@ def from_all(value: T) -> list[T]:
     return values
 
 
-def to_first(value: T) -> list[T]:
+def gather_object(value: T) -> list[T]:
     """Every rank's value on rank 0; an empty list on the others."""
     values = [value] * world_size() if rank() == 0 else []
     if connected():
@@ -103,7 +103,7 @@ def to_first(value: T) -> list[T]:
     return values
 
 
-def on_first(work: str, function: Callable[[], T]) -> T:
+def on_rank_zero(work: str, function: Callable[[], T]) -> T:
     """Runs `function` on rank 0 alone. Every rank gets its result, or raises its failure."""
     outcome: list[Any] = [None, None]
     cause = None
@@ -112,8 +112,8 @@ def on_first(work: str, function: Callable[[], T]) -> T:
             with activity.slow(work), alone():
                 outcome[0] = function()
         except Exception as error:
-            ending = as_ending(error, f"Rank 0, {work},")
-            outcome[1], cause = pack(ending), None if ending is error else error
+            failure = as_failure(error, f"Rank 0, {work},")
+            outcome[1], cause = pack(failure), None if failure is error else error
     if connected():
         dist.broadcast_object_list(outcome, src=0, group=groups.control)
     if outcome[1]:
@@ -121,7 +121,7 @@ def on_first(work: str, function: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def copy_from_first(tensors: Sequence[Tensor]) -> None:
+def broadcast(tensors: Sequence[Tensor]) -> None:
     """Overwrites `tensors` with rank 0's."""
     if connected() and tensors:
         dist._broadcast_coalesced(groups.gradients, list(tensors), 256 * 2**20, 0)

@@ -30,22 +30,22 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
-Ending = Refused | RunFailed | Interrupted
+Failure = Refused | RunFailed | Interrupted
 
 
-def exit_status(ending: Ending) -> int:
-    if isinstance(ending, Interrupted):
-        return 128 + ending.number
-    return 2 if isinstance(ending, Refused) else 1
+def exit_status(failure: Failure) -> int:
+    if isinstance(failure, Interrupted):
+        return 128 + failure.number
+    return 2 if isinstance(failure, Refused) else 1
 
 
-def pack(ending: Ending) -> dict:
-    """An ending as JSON, for its way to another process."""
-    details = getattr(ending, "details", "")
-    return {"status": exit_status(ending), "message": str(ending), "details": details}
+def pack(failure: Failure) -> dict:
+    """A failure as JSON, for its way to another process."""
+    details = getattr(failure, "details", "")
+    return {"status": exit_status(failure), "message": str(failure), "details": details}
 
 
-def unpack(packed: dict) -> Ending:
+def unpack(packed: dict) -> Failure:
     if packed["status"] > 128:
         return Interrupted(packed["status"] - 128)
     if packed["status"] == 2:
@@ -53,9 +53,9 @@ def unpack(packed: dict) -> Ending:
     return RunFailed(packed["message"], packed["details"])
 
 
-def as_ending(error: BaseException, where: str) -> Ending:
-    """Turns any exception into an ending that shows the user's own frames."""
-    if isinstance(error, Ending):
+def as_failure(error: BaseException, where: str) -> Failure:
+    """Turns any exception into a failure that shows the user's own frames."""
+    if isinstance(error, Failure):
         return error
     if isinstance(error, KeyboardInterrupt):
         return Interrupted(signal.SIGINT)

@@ -49,7 +49,7 @@ class Rows:
     tensor: Tensor
 
 
-class Window:
+class MetricAccumulator:
     """Adds up `Mean`s. They stay on their device until `drain` fetches many at once."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Window:
         """The sums over all ranks. They add in rank order, so every rank gets the same bits."""
         self.drain()
         merged: Sums = {}
-        for sums in distributed.from_all(self._sums):
+        for sums in distributed.all_gather_object(self._sums):
             for name, (total, count) in sums.items():
                 so_far = merged.get(name, [0.0, 0.0])
                 merged[name] = [so_far[0] + total, so_far[1] + count]

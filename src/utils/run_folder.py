@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import files
-from .errors import Ending, Interrupted, Refused, RunFailed
+from .errors import Failure, Interrupted, Refused, RunFailed
 from .secrets import redact
 
 FORMAT = 1  # of checkpoints and run folders; raise it only together with a migration
@@ -58,13 +58,13 @@ class RunFolder:
     def update_summary(self, **fields: Any) -> None:
         files.write_text(self.summary, files.to_json(self.read_summary() | fields, indent=2))
 
-    def mark(self, ending: Ending) -> None:
+    def mark(self, failure: Failure) -> None:
         """Records how the run ended, as far as a full disk allows."""
-        status = "interrupted" if isinstance(ending, Interrupted) else "failed"
+        status = "interrupted" if isinstance(failure, Interrupted) else "failed"
         with suppress(OSError):
-            self.update_summary(status=status, reason=redact(str(ending)))
-            if isinstance(ending, RunFailed):
-                files.write_text(self.error, redact(f"{ending}\n\n{ending.details}"))
+            self.update_summary(status=status, reason=redact(str(failure)))
+            if isinstance(failure, RunFailed):
+                files.write_text(self.error, redact(f"{failure}\n\n{failure.details}"))
 
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl. A kill or a power cut can leave some broken."""

@@ -157,16 +157,16 @@ def test_a_task_that_cannot_be_captured_runs_eagerly_and_says_why(habit, why, ca
 
 @pytest.mark.parametrize("work", ["fp16 and clipping", "accumulation", "EMA"])
 def test_no_step_waits_for_the_gpu(work, monkeypatch):
-    from instep.engine.stopping import Poll
+    from instep.engine.stopping import StopSync
 
-    agree = Poll.agree
+    agree = StopSync.agree
 
     def agree_and_wait_long(self, *arguments):
-        news = agree(self, *arguments)
+        decision = agree(self, *arguments)
         self.next_step = 1000
-        return news
+        return decision
 
-    monkeypatch.setattr(Poll, "agree", agree_and_wait_long)
+    monkeypatch.setattr(StopSync, "agree", agree_and_wait_long)
     STEPS.clear()
     long = ["trainer.max_steps=210", "trainer.val_every=999", "trainer.log_every=999"]
     try:
@@ -258,13 +258,13 @@ def test_two_nccl_ranks_match_one_process_and_their_graph_the_eager_step(start, 
     )
 
     def words(node, port):
-        meeting = [
+        rendezvous = [
             "--nnodes=2",
             f"--node-rank={node}",
             "--master-addr=127.0.0.1",
             f"--master-port={port}",
         ]
-        return [*TORCHRUN, *meeting, "-m", "tests.on_ranks", "calls.json"]
+        return [*TORCHRUN, *rendezvous, "-m", "tests.on_ranks", "calls.json"]
 
     first, _ = [node.ends() for node in two_ranks(start, words)]
     assert first.output.count("replays as one CUDA graph") >= len(kinds), first.output
@@ -279,9 +279,9 @@ def test_two_nccl_ranks_match_one_process_and_their_graph_the_eager_step(start, 
 
 def test_a_stuck_nccl_rank_is_named(start):
     def words(node, port):
-        meeting = ["launcher=torchrun", "launcher.address=127.0.0.1", f"launcher.port={port}"]
+        rendezvous = ["launcher=torchrun", "launcher.address=127.0.0.1", f"launcher.port={port}"]
         shape = ["trainer.nodes=2", f"launcher.node_rank={node}", "trainer.timeout=8s"]
-        return [*TRAIN, *TINY, "run_dir=run", "trainer.device=cuda", *meeting, *shape]
+        return [*TRAIN, *TINY, "run_dir=run", "trainer.device=cuda", *rendezvous, *shape]
 
     nodes = two_ranks(start, words, fault={"what": "sleep", "rank": 1, "step": 15})
     for node in nodes:

@@ -11,7 +11,7 @@ from torch import nn
 
 from instep import fit, load_config
 from instep.engine.python_state import digests
-from instep.engine.step import Learner
+from instep.engine.step import TrainStep
 from tests import ROOT
 
 CPU = torch.device("cpu")
@@ -60,7 +60,7 @@ WORK = {
 def test_the_shipped_tasks_change_nothing_in_python(work, monkeypatch):
     if "experiment" in WORK[work][0] and not (ROOT / f"conf/experiment/{work}.yaml").exists():
         pytest.skip("this project has left the example out")
-    step, seen = Learner.step, []
+    step, seen = TrainStep.step, []
 
     def watched(self, *arguments):
         before = digests(self.task, CPU)
@@ -68,6 +68,6 @@ def test_the_shipped_tasks_change_nothing_in_python(work, monkeypatch):
         seen.append(changed(before, digests(self.task, CPU)))
         return logged
 
-    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.setattr(TrainStep, "step", watched)
     fit(load_config([*WORK[work], "debug=fast", "data.batch_size=8", "trainer.device=cpu"]))
     assert seen and not any(seen), seen

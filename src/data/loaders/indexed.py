@@ -8,7 +8,7 @@ from torch.utils.data import Dataset, default_collate
 
 from ...engine.data import Batch, Plan, Split
 from ...utils import seeding
-from .loading import Failure, load
+from .loading import LoadError, load
 
 Part = list[tuple[int, int]]  # of each sample in a batch: its place in the run, and its index
 
@@ -54,7 +54,7 @@ class _Reader(Dataset):
     def __init__(self, split: IndexedSplit, purpose: tuple, rank: int) -> None:
         self.split, self.purpose, self.rank = split, purpose, rank
 
-    def __getitem__(self, request: list[Part]) -> list[Batch] | Failure:
+    def __getitem__(self, request: list[Part]) -> list[Batch] | LoadError:
         batches, index = [], 0
         try:
             for part in request:
@@ -64,5 +64,7 @@ class _Reader(Dataset):
                     samples.append(self.split.sample(index))
                 batches.append(self.split.collate(samples))
         except Exception as error:
-            return Failure(error, f"Rank {self.rank}, loading sample {self.split.indices[index]},")
+            return LoadError(
+                error, f"Rank {self.rank}, loading sample {self.split.indices[index]},"
+            )
         return batches

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ...engine.data import Plan
 from ...utils import signals
-from ...utils.errors import as_ending, pack, unpack
+from ...utils.errors import as_failure, pack, unpack
 
 STEPS_AHEAD = 3
 INLINE_BYTES = 2**19  # a larger tensor travels faster through shared memory
@@ -82,15 +82,15 @@ def _watch_parent(parent: int, _worker: int) -> None:
     signals.exit_with_parent(parent)
 
 
-class Failure:
+class LoadError:
     """A worker's error, worded where it arose. torch would bury it in a traceback of its own."""
 
     def __init__(self, error: Exception, where: str) -> None:
-        self.packed = pack(as_ending(error, where))
+        self.packed = pack(as_failure(error, where))
 
 
 def _raise_if_failed(item: Any) -> Any:
-    if isinstance(item, Failure):
+    if isinstance(item, LoadError):
         raise unpack(item.packed)
     return item
 

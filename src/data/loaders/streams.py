@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 from ...engine.data import Batch, Plan, Split
 from ...utils import activity, seeding
 from ...utils.errors import RunFailed
-from .loading import Failure, load
+from .loading import LoadError, load
 
 
 class StreamSplit(Split):
@@ -103,4 +103,4 @@ class _Generated(IterableDataset):
         try:
             yield from self.generate()
         except Exception as error:
-            yield Failure(error, f"Rank {self.rank}, reading its stream,")
+            yield LoadError(error, f"Rank {self.rank}, reading its stream,")

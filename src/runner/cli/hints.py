@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from ..launch.rank_info import Seat, find_seat
+from ..launch.rank_info import RankInfo, find_rank_info
 
 
 def as_given() -> str:
@@ -14,13 +14,13 @@ def as_given() -> str:
 
 def to_resume(config_dir: str | None, has_node_rank: bool) -> str:
     """The run's folder goes between the braces."""
-    seat, note = find_seat(), ""
-    words = _sbatch(seat) if seat and seat.by_srun else _program()
+    rank_info, note = find_rank_info(), ""
+    words = _sbatch(rank_info) if rank_info and rank_info.by_srun else _program()
     if config_dir:
         words += ["--config-dir", config_dir]
     if has_node_rank:
         note = " launcher.node_rank=N  # on every node, with its own N"
-    elif seat and seat.nodes > 1 and not seat.by_srun:
+    elif rank_info and rank_info.nodes > 1 and not rank_info.by_srun:
         note = "  # on every node, under torchrun as before"
     return f"{shlex.join(words)} resume={{}}{note}"
 
@@ -29,9 +29,9 @@ def _program() -> list[str]:
     return ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
 
 
-def _sbatch(seat: Seat) -> list[str]:
+def _sbatch(rank_info: RankInfo) -> list[str]:
     if int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
-        shape = [f"--gpus-per-node={seat.local_size}"]
+        shape = [f"--gpus-per-node={rank_info.local_size}"]
     else:
-        shape = ["--gpus-per-node=0", f"--ntasks-per-node={seat.local_size}"]
-    return ["sbatch", f"--nodes={seat.nodes}", *shape, "slurm/multinode.sh"]
+        shape = ["--gpus-per-node=0", f"--ntasks-per-node={rank_info.local_size}"]
+    return ["sbatch", f"--nodes={rank_info.nodes}", *shape, "slurm/multinode.sh"]

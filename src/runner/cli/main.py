@@ -1,4 +1,4 @@
-"""The commands' entry. It turns every ending into a few lines and an exit status.
+"""The commands' entry. It turns every failure into a few lines and an exit status.
 
 In `cli/`, what needs torch is imported late, so that `--help` and a misspelt key never wait for it.
 """
@@ -9,10 +9,10 @@ import time
 from typing import NoReturn
 
 from ...utils import signals
-from ...utils.errors import Ending, Interrupted, as_ending, exit_status
+from ...utils.errors import Failure, Interrupted, as_failure, exit_status
 from ...utils.logging.console import complain, console, flush_streams
 from ...utils.project import ROOT
-from ..launch.rank_info import Seat, exit_with_torchrun, find_seat
+from ..launch.rank_info import RankInfo, exit_with_torchrun, find_rank_info
 
 HYDRA_FLAGS = ("--help", "--hydra-help", "--cfg", "--info", "--shell-completion")
 SHORT_HYDRA_FLAGS = ("-h", "-c", "-i", "-sc")
@@ -29,8 +29,8 @@ def evaluate() -> NoReturn:
 def _main(name: str) -> NoReturn:
     if any(word.partition("=")[0] in HYDRA_FLAGS + SHORT_HYDRA_FLAGS for word in sys.argv[1:]):
         _let_hydra_answer(name)
-    seat = find_seat()
-    if seat is not None:
+    rank_info = find_rank_info()
+    if rank_info is not None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     exit_with_torchrun()
     status = 0
@@ -40,9 +40,9 @@ def _main(name: str) -> NoReturn:
 
             commands.run(name)
         except (Exception, KeyboardInterrupt) as error:
-            status = _report(error, seat)
+            status = _report(error, rank_info)
         flush_streams()
-        if seat is not None or status not in (0, 2):
+        if rank_info is not None or status not in (0, 2):
             os._exit(status)  # Python's own exit may wait for a dead peer or a silent server
     sys.exit(status)
 
@@ -56,15 +56,15 @@ def _let_hydra_answer(name: str) -> NoReturn:
     sys.exit(0)
 
 
-def _report(error: BaseException, seat: Seat | None) -> int:
+def _report(error: BaseException, rank_info: RankInfo | None) -> int:
     """Shows the error once for each node at most, and returns the exit status."""
     signals.defer()
     # An import may turn an interrupt into an error of its own.
-    number = 0 if isinstance(error, Ending) else signals.stop.number
-    ending = Interrupted(number) if number else as_ending(error, "The set-up")
-    if not console.ending_shown:
-        if seat is not None and seat.local_rank > 0:
+    number = 0 if isinstance(error, Failure) else signals.stop.number
+    failure = Interrupted(number) if number else as_failure(error, "The set-up")
+    if not console.failure_shown:
+        if rank_info is not None and rank_info.local_rank > 0:
             time.sleep(5)  # the node's first rank says why, and must not be killed first
-        elif not isinstance(ending, Interrupted):
-            complain(f"Error: {ending}")
-    return exit_status(ending)
+        elif not isinstance(failure, Interrupted):
+            complain(f"Error: {failure}")
+    return exit_status(failure)

@@ -13,7 +13,7 @@ from ..config import Config, checks
 from ..config.composing import Composer, given
 from ..config.targets import check_targets
 from ..jobs.request import Request
-from ..launch.rank_info import find_seat
+from ..launch.rank_info import find_rank_info
 
 
 def training_config(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
@@ -35,7 +35,7 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
             "A stored config is already resolved, so vars has no effect. Set the key itself."
         )
     stored: Config = configs.read(folder.config) | {"run_dir": str(folder.path)}
-    if find_seat() is not None:  # the job decides
+    if find_rank_info() is not None:  # the job decides
         stored["trainer"] |= {"gpus": "auto", "nodes": "auto"}
     if "node_rank" in stored["launcher"]:  # what is stored is node 0's
         stored["launcher"]["node_rank"] = None

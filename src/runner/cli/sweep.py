@@ -20,7 +20,7 @@ from ...utils.run_folder import RunFolder
 from ..config.composing import Composer, given, lines, parse
 from ..jobs.request import Request
 from ..launch import imports, naming
-from ..launch.rank_info import find_seat
+from ..launch.rank_info import find_rank_info
 from ..report import sweep_table
 from . import prepare
 
@@ -43,7 +43,7 @@ def is_wanted(composer: Composer, overrides: Sequence[Override], flag: bool) -> 
 
 
 def run(composer: Composer, overrides: Sequence[Override], command: str) -> None:
-    if find_seat() is not None:
+    if find_rank_info() is not None:
         raise Refused(
             "A sweep starts its own ranks. Run it without torchrun, or with launcher=slurm."
         )
@@ -76,7 +76,7 @@ class Sweep:
         self.composer, self.folder, self.command = composer, folder, command
         self.failed: list[str] = []
         self.queued = False
-        self._rehearsed: set[str] = set()
+        self._preflighted: set[str] = set()
 
     def grid(self, overrides: Sequence[Override]) -> None:
         swept, count = [], 1
@@ -114,22 +114,22 @@ class Sweep:
                 node.logger.group = self.folder.name
             with imports.heavy():
                 request = prepare.make("train", node, self.command)
-            self._rehearse(request)
+            self._preflight(request)
         except Refused as error:
             which = " ".join(lines([o for o in overrides if o.key_or_group in values]))
             raise Refused(f"In the trial {which}: {error}") from None
         return replace(request, resume_command=""), values
 
-    def _rehearse(self, request: Request) -> None:
-        from ..jobs.preflight import rehearse
+    def _preflight(self, request: Request) -> None:
+        from ..jobs.preflight import run_preflight
 
         config = request.config
         sections = ("data", "model", "task", "checkpoint", "early_stop", "schedule", "init_from")
         set_up = json.dumps([config.get(section) for section in sections])
         fresh = not RunFolder(config["run_dir"]).saved()
-        if fresh and set_up not in self._rehearsed and config["launcher"].get("rehearse", True):
-            self._rehearsed.add(set_up)
-            rehearse(config)
+        if fresh and set_up not in self._preflighted and config["launcher"].get("rehearse", True):
+            self._preflighted.add(set_up)
+            run_preflight(config)
 
     def enrol(self, request: Request, values: dict[str, Any]) -> None:
         sweep_table.note(

@@ -14,12 +14,12 @@ from .job import Job
 REPEATS = 5
 
 
-class Checking(Job):
+class CheckJob(Job):
     def run(self) -> None:
         cuda = self.device.type == "cuda"
         name = f" ({torch.cuda.get_device_name(self.device)})" if cuda else ""
         place = f"host {socket.gethostname()}  device {self.device}{name}"
-        for rank, line in enumerate(distributed.from_all(place)):
+        for rank, line in enumerate(distributed.all_gather_object(place)):
             say(f"rank {rank}  {line}")
         ranks = distributed.world_size()
         if ranks == 1:
@@ -28,7 +28,7 @@ class Checking(Job):
         backend, mebibytes = ("NCCL", 256) if cuda else ("gloo", 16)
         tensor = torch.empty(mebibytes * 2**18, device=self.device)
         taken = min(self._time_all_reduce(tensor, ranks) for _ in range(REPEATS + 1))
-        speed = tensor.nbytes / max(distributed.from_all(taken)) / 1e9
+        speed = tensor.nbytes / max(distributed.all_gather_object(taken)) / 1e9
         say(
             f"All {ranks} ranks met. All-reduce of {mebibytes} MiB over {backend}: "
             f"{speed:.3g} GB/s (bus bandwidth {speed * 2 * (ranks - 1) / ranks:.3g} GB/s)."

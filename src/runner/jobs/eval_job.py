@@ -11,7 +11,7 @@ from ...engine.data import Data, Split
 from ...engine.evaluation import Scores, evaluate
 from ...engine.task import Task
 from ...utils import activity, checkpoint_file, distributed, files
-from ...utils.errors import Ending, Refused, RunFailed
+from ...utils.errors import Failure, Refused, RunFailed
 from ...utils.logging.console import say, short, warn
 from ...utils.logging.folder import Folder
 from ...utils.logging.logger import Logger
@@ -34,12 +34,12 @@ def check_output(folder: RunFolder) -> None:
         raise Refused(f"{folder.path} holds other results. Choose another run_dir.")
 
 
-class Evaluating(Job):
+class EvalJob(Job):
     folder: RunFolder | None = None
 
     def run(self) -> str:
         config, ranks = self.config, self.describe_ranks()
-        folder = RunFolder(distributed.on_first("naming the folder", lambda: config["run_dir"]))
+        folder = RunFolder(distributed.on_rank_zero("naming the folder", lambda: config["run_dir"]))
         check_output(folder)
         self.folder = folder
         with activity.slow("building the data and the model"):
@@ -49,7 +49,7 @@ class Evaluating(Job):
             name = _choose_split(config, saved, data)
             task = build.task(config, saved["data"]["info"], self.device, restoring=True)
             weights.restore(task, saved)
-        if len(set(distributed.from_all(saved["step"]))) > 1:
+        if len(set(distributed.all_gather_object(saved["step"]))) > 1:
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
         say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
         split, dtype = data.splits[name], build.dtype(config, self.device)
@@ -66,7 +66,7 @@ class Evaluating(Job):
             say(f"  {name}  {messages.scores(scores.metrics, name)}")
             say(f"  summary.json and predictions.csv are in {short(folder.path)}")
 
-        distributed.on_first("writing the predictions", write)
+        distributed.on_rank_zero("writing the predictions", write)
         return str(folder.path)
 
     def _write(self, folder: RunFolder, scores: Scores, step: int) -> None:
@@ -83,11 +83,11 @@ class Evaluating(Job):
         configs.write(folder.config, self.config | {"run_dir": str(folder.path)})
         Logger([Folder(folder)]).log(step, scores.media)
 
-    def abandon(self, ending: Ending, arose_here: bool) -> None:
-        if self.folder is not None and arose_here and isinstance(ending, RunFailed):
+    def abandon(self, failure: Failure, arose_here: bool) -> None:
+        if self.folder is not None and arose_here and isinstance(failure, RunFailed):
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self.folder.update_summary(format=FORMAT, checkpoint=self.config["ckpt"], metrics={})
-            self.folder.mark(ending)
+            self.folder.mark(failure)
 
 
 def _check_classes(trained: Mapping[str, Any], given: Mapping[str, Any]) -> None:

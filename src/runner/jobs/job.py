@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from ...utils import distributed, seeding
-from ...utils.errors import Ending
+from ...utils.errors import Failure
 from .request import Request
 
 
@@ -21,11 +21,11 @@ class Job:
         """Returns the folder that holds the results."""
         raise NotImplementedError
 
-    def abandon(self, ending: Ending, arose_here: bool) -> None:
-        """Tidies up after `ending`, perhaps from another thread. It may hold no collective."""
+    def abandon(self, failure: Failure, arose_here: bool) -> None:
+        """Tidies up after `failure`, perhaps from another thread. It may hold no collective."""
 
     def describe_ranks(self) -> str:
-        hosts = Counter(distributed.from_all(socket.gethostname()))
+        hosts = Counter(distributed.all_gather_object(socket.gethostname()))
         count = hosts.total()
         kind = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         spread = f", {len(hosts)} hosts" if len(hosts) > 1 else ""

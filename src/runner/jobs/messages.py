@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...engine.state import State
-from ...engine.stopping import News
+from ...engine.stopping import StopDecision
 from ...utils.logging.console import number, say, short, warn
 from ...utils.rules import usual_mode
 from ...utils.run_folder import RunFolder
 from .. import build
 from ..config import Config, quoted
-from .preparation import Parts
+from .preparation import Components
 from .resuming import Changes, listed
 
 
-def opening(config: Config, ranks: str, parts: Parts) -> None:
+def opening(config: Config, ranks: str, parts: Components) -> None:
     model, total, device = parts.task.model, parts.timetable.total, parts.plan.device
     if config["trainer"]["device"] == "auto" and device.type == "cpu":
         warn(f"NO GPU: CUDA is not available here, so this runs on {ranks}.")
@@ -60,16 +60,16 @@ def _ended(status: str) -> str:
     return "stopped early" if status == "early_stopped" else status
 
 
-def reason(config: Config, status: str, news: News | None) -> str:
+def reason(config: Config, status: str, decision: StopDecision | None) -> str:
     if status == "early_stopped":
         stop = config["early_stop"]
         return (
             f"Stopped early: {stop['monitor']} has not improved in {stop['patience']} validations."
         )
-    if news is None:
+    if decision is None:
         limit = "max_steps" if config["trainer"]["max_steps"] else "max_epochs"
         return f"Finished: reached trainer.{limit}."
-    cause = signal.Signals(news.signal).name if news.signal else "trainer.max_time"
+    cause = signal.Signals(decision.signal).name if decision.signal else "trainer.max_time"
     return f"Interrupted by {cause}, and saved."
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ...engine.data import Plan, Split
-from ...engine.evaluation import evaluate, evaluating
+from ...engine.evaluation import eval_mode, evaluate
 from ...engine.task import Task
 from ...engine.update import autocast
 from ...utils import distributed
@@ -26,12 +26,12 @@ def check_monitors(config: Config, task: Task, val: Split, plan: Plan) -> None:
 
     def averaged() -> list[str]:
         for _, batch in val.eval_batches(build.lone_plan(config, plan.device)):
-            with evaluating(task), autocast(plan.device, dtype):
+            with eval_mode(task), autocast(plan.device, dtype):
                 outputs = task.evaluate(batch)
             return [f"val/{key}" for key, value in outputs.items() if isinstance(value, Mean)]
         return []
 
-    reported = distributed.on_first("trying a validation batch", averaged)
+    reported = distributed.on_rank_zero("trying a validation batch", averaged)
     if not set(monitors.values()) <= set(reported):
         scores = evaluate(task, val, "val", plan, dtype)
         reported += [name for name in (scores.metrics if scores else ()) if name not in reported]
@@ -43,7 +43,7 @@ def check_monitors(config: Config, task: Task, val: Split, plan: Plan) -> None:
             )
 
 
-def rehearse(config: Config) -> None:
+def run_preflight(config: Config) -> None:
     """Tries the set-up here on the CPU, before a queue or a sweep spends hours on it."""
     cpu = torch.device("cpu")
     try:

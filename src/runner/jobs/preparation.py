@@ -12,7 +12,7 @@ from ...engine import weights
 from ...engine.data import Data, Plan
 from ...engine.loop import Timetable
 from ...engine.state import State
-from ...engine.step import Learner
+from ...engine.step import TrainStep
 from ...engine.task import Task
 from ...utils import checkpoint_file
 from ...utils.errors import Refused, first_few
@@ -25,36 +25,36 @@ STREAM_VAL_EVERY = 1000  # a stream has no epochs
 
 
 @dataclass(frozen=True)
-class Parts:
+class Components:
     """What the loop works on."""
 
     data: Data
     plan: Plan
     timetable: Timetable
-    learner: Learner
+    train_step: TrainStep
     state: State
 
     @property
     def task(self) -> Task:
-        return self.learner.task
+        return self.train_step.task
 
 
 def assemble(
     config: Config, data: Data, device: torch.device, saved: Mapping[str, Any] | None
-) -> Parts:
+) -> Components:
     """The parts of a new run, or of the one in the checkpoint `saved`."""
     plan, timetable = build.plan(config, device), _timetable(config, data)
     if saved:
         task = build.task(config, data.info, device, restoring=True)
     else:
         task = new_task(config, data, device)
-    learner = build.learner(config, task, timetable.total, plan)
-    state = build.state(config, learner)
+    train_step = build.train_step(config, task, timetable.total, plan)
+    state = build.state(config, train_step)
     if saved:
-        learner.load_state_dict(saved)
+        train_step.load_state_dict(saved)
         state.load_state_dict(saved)
-        learner.set_rates(state.step - 1)  # that step may still have to be logged
-    return Parts(data, plan, timetable, learner, state)
+        train_step.set_rates(state.step - 1)  # that step may still have to be logged
+    return Components(data, plan, timetable, train_step, state)
 
 
 def training_data(config: Config) -> Data:

@@ -1,11 +1,11 @@
-"""A training run's folder and loggers, kept true from their opening to any ending."""
+"""A training run's folder and loggers, kept true from their opening to any failure."""
 
 import threading
 from contextlib import suppress
 from typing import Any
 
 from ...utils import activity, distributed
-from ...utils.errors import Ending, Interrupted, Refused, RunFailed
+from ...utils.errors import Failure, Interrupted, Refused, RunFailed
 from ...utils.logging.console import console, say, short, warn
 from ...utils.logging.folder import Folder
 from ...utils.logging.logger import Logger, Output
@@ -17,7 +17,7 @@ from .. import config as configs
 from ..report import curves, sweep_table
 from . import messages, provenance, resuming
 from .request import Request
-from .run_lock import Claim
+from .run_lock import RunLock
 
 TRACKER_FAREWELL = 3.0  # seconds that a failed run waits for W&B
 
@@ -29,27 +29,27 @@ class Records:
         self.request, self.config, self.ranks = request, request.config, ranks
         self.folder = RunFolder(self.config["run_dir"])
         self.logger = Logger()
-        self.claim: Claim | None = None  # on rank 0
+        self.lock: RunLock | None = None  # on rank 0
         self.run_id = ""  # on rank 0
         self.is_open = False  # the folder is this run's to write in
         self.begun = False  # and this launch has written in it
 
-    def open(self) -> resuming.Earlier:
+    def open(self) -> resuming.ExistingRun:
         """Claims rank 0's folder, unless the run in it is done. A new run begins at once."""
 
-        def claim() -> tuple[str, resuming.Earlier]:
-            earlier = resuming.inspect(self.folder, self.config)
-            if not earlier.done:
-                self.claim = Claim(self.folder)
-            return str(self.folder.path), earlier
+        def claim() -> tuple[str, resuming.ExistingRun]:
+            existing = resuming.inspect(self.folder, self.config)
+            if not existing.done:
+                self.lock = RunLock(self.folder)
+            return str(self.folder.path), existing
 
-        path, earlier = distributed.on_first("opening the run folder", claim)
-        self.folder, self.is_open = RunFolder(path), not earlier.done
-        if not earlier.resumable:
+        path, existing = distributed.on_rank_zero("opening the run folder", claim)
+        self.folder, self.is_open = RunFolder(path), not existing.done
+        if not existing.resumable:
             self.begin(0)
             if self.request.restarted:
                 warn("This job was restarted, but finds no checkpoint: it starts at step 0.")
-        return earlier
+        return existing
 
     def begin(self, step: int) -> None:
         """The first writes. A resumed run gets here only once nothing can refuse it."""
@@ -66,7 +66,7 @@ class Records:
             )
             console.log = folder.log
 
-        distributed.on_first("recording the launch", write)
+        distributed.on_rank_zero("recording the launch", write)
 
     def start_logging(self, step: int, total: int) -> None:
         kind, path = self.config["logger"]["kind"], self.folder.path
@@ -80,7 +80,7 @@ class Records:
             own = [Folder(self.folder), Terminal(step, total, self.config["data"]["batch_size"])]
             self.logger = Logger(own, None if kind == "none" else tracker)
 
-        distributed.on_first("opening the loggers", start)
+        distributed.on_rank_zero("opening the loggers", start)
 
     def close(self, **summary: Any) -> None:
         def write() -> None:
@@ -92,25 +92,25 @@ class Records:
             if summary["status"] not in DONE:
                 messages.how_to_resume(self.folder, self.request.resume_command)
 
-        distributed.on_first("closing the run", write)
+        distributed.on_rank_zero("closing the run", write)
         self.is_open = False  # nothing that happens now may change the summary
         self._release()
 
-    def abandon(self, ending: Ending, arose_here: bool) -> None:
-        """Holds no collective. Rank 0 may be dead, so the rank that saw `ending` writes too."""
+    def abandon(self, failure: Failure, arose_here: bool) -> None:
+        """Holds no collective. Rank 0 may be dead, so the rank that saw `failure` writes too."""
         folder, first = self.folder, distributed.rank() == 0
         if self.is_open and (first or arose_here):
             # A refusal leaves an earlier run as it was, and so does a stop before it has begun.
-            speaks = first or isinstance(ending, Interrupted)
-            if isinstance(ending, RunFailed) or (self.begun and speaks):
-                folder.mark(ending)
+            speaks = first or isinstance(failure, Interrupted)
+            if isinstance(failure, RunFailed) or (self.begun and speaks):
+                folder.mark(failure)
             self._close_logger()
-            if isinstance(ending, RunFailed):
+            if isinstance(failure, RunFailed):
                 say(f"The run failed. The whole error is in {short(folder.error)}")
-            elif isinstance(ending, Interrupted) and folder.saved():
+            elif isinstance(failure, Interrupted) and folder.saved():
                 messages.how_to_resume(folder, self.request.resume_command)
-            elif isinstance(ending, Refused) and self.claim is not None:
-                self.claim.undo_if_new()
+            elif isinstance(failure, Refused) and self.lock is not None:
+                self.lock.undo_if_new()
         with suppress(OSError):
             self._release()
 
@@ -122,7 +122,7 @@ class Records:
 
     def _release(self) -> None:
         console.log = None
-        if self.claim is not None:
-            self.claim.release()
-            self.claim = None
+        if self.lock is not None:
+            self.lock.release()
+            self.lock = None
             sweep_table.refresh(self.folder.path.parent)

@@ -30,7 +30,7 @@ LENGTHENING = ("trainer.max_steps", "trainer.max_epochs", "early_stop*")
 
 
 @dataclass(frozen=True)
-class Earlier:
+class ExistingRun:
     """What a folder already holds."""
 
     resumable: bool = False
@@ -38,7 +38,7 @@ class Earlier:
     changes: Changes = field(default_factory=dict)
 
 
-def inspect(folder: RunFolder, config: Config) -> Earlier:
+def inspect(folder: RunFolder, config: Config) -> ExistingRun:
     """Refuses a folder that `config` may not continue. It writes nothing."""
     if folder.path.exists() and not folder.path.is_dir():
         raise Refused(f"run_dir {folder.path} is a file. Name a folder.")
@@ -47,11 +47,11 @@ def inspect(folder: RunFolder, config: Config) -> Earlier:
         for path in ours:
             if path.exists():
                 raise Refused(f"{path} belongs to no training run. Choose another run_dir.")
-        return Earlier()
+        return ExistingRun()
     folder.check_format()
     summary = folder.read_summary()
     if not folder.saved() and not summary.get("step"):
-        return Earlier()
+        return ExistingRun()
 
     changes = configs.differences(configs.read(folder.config), config)
     changes = {key: pair for key, pair in changes.items() if key not in ("run_dir", "resume")}
@@ -71,7 +71,7 @@ def inspect(folder: RunFolder, config: Config) -> Earlier:
             f"The run in {folder.path} reached step {summary['step']}, but its checkpoints are "
             "gone. Choose another run_dir, or delete that one."
         )
-    return Earlier(True, done, changes)
+    return ExistingRun(True, done, changes)
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:

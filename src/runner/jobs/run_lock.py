@@ -5,7 +5,7 @@ import socket
 import uuid
 from pathlib import Path
 
-from ...engine.checkpoints import ranks_without
+from ...engine.checkpoints import save_barrier
 from ...utils import distributed, files
 from ...utils.errors import Refused
 from ...utils.run_folder import RunFolder
@@ -13,7 +13,7 @@ from ...utils.run_folder import RunFolder
 SIGHT_SECONDS = 60  # NFS may remember for that long that a name did not exist
 
 
-class Claim:
+class RunLock:
     """Rank 0's hold on a folder."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -47,9 +47,9 @@ def check_shared(folder: RunFolder, timeout: float) -> None:
         mark.touch()
         return mark
 
-    mark = distributed.on_first("marking the run folder", leave_mark)
-    blind = ranks_without(mark.exists, min(timeout, SIGHT_SECONDS))
-    hosts = distributed.from_all(socket.gethostname())
+    mark = distributed.on_rank_zero("marking the run folder", leave_mark)
+    blind = save_barrier(mark.exists, min(timeout, SIGHT_SECONDS))
+    hosts = distributed.all_gather_object(socket.gethostname())
     if blind:
         raise Refused(
             f"Ranks {blind} on {', '.join(sorted({hosts[rank] for rank in blind}))} cannot see "

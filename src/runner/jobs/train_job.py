@@ -8,108 +8,112 @@ from functools import partial
 from ...engine import loop, weights
 from ...engine.checkpoints import Checkpoints, best, step_file
 from ...engine.evaluation import Scores, evaluate
-from ...engine.stopping import News, Poll
+from ...engine.stopping import StopDecision, StopSync
 from ...utils import activity, checkpoint_file, distributed, signals
-from ...utils.errors import Ending, Interrupted
+from ...utils.errors import Failure, Interrupted
 from ...utils.rules import seconds
 from ...utils.run_folder import DONE, LAST
 from .. import build
 from . import messages, preparation, resuming
 from .job import Job
 from .preflight import check_monitors
-from .preparation import Parts
+from .preparation import Components
 from .profiling import observed
 from .records import Records
 from .run_lock import check_shared
 
 
-class Training(Job):
+class TrainJob(Job):
     records: Records | None = None
 
     def run(self) -> str:
         limit = self.config["trainer"]["max_time"]
         deadline = time.monotonic() + seconds(limit) if limit else math.inf
         records = self.records = Records(self.request, self.describe_ranks())
-        earlier = records.open()
-        if earlier.done:
-            messages.already_done(records.folder, earlier.changes)
+        existing = records.open()
+        if existing.done:
+            messages.already_done(records.folder, existing.changes)
         else:
-            parts, checkpoints = self._set_up(records, earlier)
-            news = self._train(records, parts, checkpoints, deadline)
-            self._finish(records, parts, news)
+            components, checkpoints = self._set_up(records, existing)
+            decision = self._train(records, components, checkpoints, deadline)
+            self._finish(records, components, decision)
         return str(records.folder.path)
 
-    def abandon(self, ending: Ending, arose_here: bool) -> None:
+    def abandon(self, failure: Failure, arose_here: bool) -> None:
         if self.records is not None:
-            self.records.abandon(ending, arose_here)
+            self.records.abandon(failure, arose_here)
 
-    def _set_up(self, records: Records, earlier: resuming.Earlier) -> tuple[Parts, Checkpoints]:
+    def _set_up(
+        self, records: Records, existing: resuming.ExistingRun
+    ) -> tuple[Components, Checkpoints]:
         config, folder = self.config, records.folder
         timeout = seconds(config["trainer"]["timeout"])
         check_shared(folder, timeout)
         activity.current.stacks = folder.live
-        found = distributed.on_first("reading checkpoints", lambda: resuming.survey(folder))
+        found = distributed.on_rank_zero("reading checkpoints", lambda: resuming.survey(folder))
         with activity.slow("building the data and the model"):
             data = preparation.training_data(config)
             saved = checkpoint_file.read(found.newest, verify=False) if found.newest else None
             if saved:
-                resuming.check_data(folder, saved["data"], data, earlier.changes)
-            parts = preparation.assemble(config, data, self.device, saved)
-        check_monitors(config, parts.task, data.splits["val"], parts.plan)
+                resuming.check_data(folder, saved["data"], data, existing.changes)
+            components = preparation.assemble(config, data, self.device, saved)
+        check_monitors(config, components.task, data.splits["val"], components.plan)
         description = {"config": config, "data": resuming.describe(data)}
-        checkpoints, state = Checkpoints(folder, description, timeout), parts.state
+        checkpoints, state = Checkpoints(folder, description, timeout), components.state
 
         def take_over() -> list[int]:
             resuming.repair(folder, found, state)
             checkpoints.tidy(state)
-            messages.resuming(state, parts.timetable.total, found.newest, earlier.changes)
+            messages.resuming(state, components.timetable.total, found.newest, existing.changes)
             return state.kept
 
-        if earlier.resumable:
+        if existing.resumable:
             records.begin(state.step - state.owes_validation)
-            state.kept = distributed.on_first("tidying the run folder", take_over)
-        return parts, checkpoints
+            state.kept = distributed.on_rank_zero("tidying the run folder", take_over)
+        return components, checkpoints
 
     def _train(
-        self, records: Records, parts: Parts, checkpoints: Checkpoints, deadline: float
-    ) -> News | None:
-        config, state, timetable = self.config, parts.state, parts.timetable
-        messages.opening(config, records.ranks, parts)
+        self, records: Records, components: Components, checkpoints: Checkpoints, deadline: float
+    ) -> StopDecision | None:
+        config, state, timetable = self.config, components.state, components.timetable
+        messages.opening(config, records.ranks, components)
         records.start_logging(state.step, timetable.total)
-        poll = Poll(state.step, deadline, seconds(config["checkpoint"]["interval"]))
+        poll = StopSync(state.step, deadline, seconds(config["checkpoint"]["interval"]))
         dtype = build.dtype(config, self.device)
 
         def validate() -> Scores | None:
-            val, wants_stop = parts.data.splits["val"], partial(poll.wants_stop, state.step)
+            val, wants_stop = components.data.splits["val"], partial(poll.wants_stop, state.step)
             with activity.timed("validation"):
-                return evaluate(parts.task, val, "val", parts.plan, dtype, wants_stop)
+                return evaluate(components.task, val, "val", components.plan, dtype, wants_stop)
 
         traces = records.folder.path / "profile" if config["trainer"]["profile"] else None
-        source = parts.data.splits["train"].train_batches(parts.plan, state.step)
+        source = components.data.splits["train"].train_batches(components.plan, state.step)
         batches = observed(source, traces, timetable.total - state.step)
-        learner, logger = parts.learner, records.logger
-        accumulating = distributed.accumulating(parts.plan.accumulate > 1)
+        train_step, logger = components.train_step, records.logger
+        accumulating = distributed.accumulating(components.plan.accumulate > 1)
         signals.defer()
         with closing(batches), accumulating, activity.timed("loop"):
             return loop.train(
-                learner, batches, validate, state, timetable, poll, checkpoints, logger
+                train_step, batches, validate, state, timetable, poll, checkpoints, logger
             )
 
-    def _finish(self, records: Records, parts: Parts, news: News | None) -> None:
-        status = parts.state.outcome(parts.timetable.total) or "interrupted"
+    def _finish(
+        self, records: Records, components: Components, decision: StopDecision | None
+    ) -> None:
+        status = components.state.outcome(components.timetable.total) or "interrupted"
         records.close(
             status=status,
-            reason=messages.reason(self.config, status, news),
-            best=best(parts.state),
-            metrics=self._test(records, parts) if status in DONE else {},
+            reason=messages.reason(self.config, status, decision),
+            best=best(components.state),
+            metrics=self._test(records, components) if status in DONE else {},
             seconds=messages.timings(activity.current.seconds),
         )
-        if news and news.signal:
-            raise Interrupted(news.signal)
+        if decision and decision.signal:
+            raise Interrupted(decision.signal)
 
-    def _test(self, records: Records, parts: Parts) -> dict[str, float]:
+    def _test(self, records: Records, components: Components) -> dict[str, float]:
         """The scores of the best checkpoint, which every rank reads from the disk."""
-        state, test = parts.state, parts.data.splits.get("test")
+        state, test = components.state, components.data.splits.get("test")
         step = state.kept[0] if state.kept else state.step
         metrics = state.validations.get(step, {})
         if test is None:
@@ -117,9 +121,9 @@ class Training(Job):
         signals.stop_deferring()  # all is saved, so a signal may end the test at once
         path = records.folder.checkpoints / (step_file(step) if state.kept else LAST)
         with activity.slow("loading the best checkpoint"):
-            weights.restore(parts.task, checkpoint_file.read(path, verify=False))
+            weights.restore(components.task, checkpoint_file.read(path, verify=False))
         dtype = build.dtype(self.config, self.device)
-        scores = evaluate(parts.task, test, "test", parts.plan, dtype)
+        scores = evaluate(components.task, test, "test", components.plan, dtype)
         signals.defer()
         assert scores is not None
         records.logger.log(state.step, scores.media)

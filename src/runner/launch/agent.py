@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from ...utils import files, signals
-from ...utils.errors import Ending, RunFailed, as_ending, exit_status, first_line, pack
+from ...utils.errors import Failure, RunFailed, as_failure, exit_status, first_line, pack
 from ...utils.logging.console import flush_streams
 from ..jobs.request import Request
 from . import imports
-from .rank_info import find_seat
+from .rank_info import find_rank_info
 
 
 def main(exchange: Path) -> NoReturn:
@@ -45,21 +45,21 @@ def main(exchange: Path) -> NoReturn:
         signals_to_handle="SIGQUIT",  # the launcher would give the ranks only 30 s to save
         logs_specs=DefaultLogsSpecs(log_dir=str(exchange / "logs")),
     )
-    failure = None
+    death = None
     try:
         elastic_launch(config, _run_rank)(exchange, os.getpid())
     except ChildFailedError as error:
         dead, child = error.get_first_failure()
         how = child.signal_name() if child.exitcode < 0 else f"exit status {child.exitcode}"
-        failure = f"Rank {dead} died with no Python error ({how})."
+        death = f"Rank {dead} died with no Python error ({how})."
     except RuntimeError as error:
         cause = first_line(error)
-        failure = (
+        death = (
             f"The nodes could not meet at {config.rdzv_endpoint}: {cause}\nStart the same command "
             "on every node, each with its own launcher.node_rank, and check any firewall."
         )
-    if failure and not (exchange / "ending.json").exists():
-        files.write_text(exchange / "death.json", json.dumps(pack(RunFailed(failure))))
+    if death and not (exchange / "failure.json").exists():
+        files.write_text(exchange / "death.json", json.dumps(pack(RunFailed(death))))
     os._exit(0)
 
 
@@ -69,18 +69,18 @@ def _run_rank(exchange: Path, agent: int) -> None:
     with imports.heavy():
         from . import rank
 
-    def report(ending: Ending, _arose_here: bool) -> None:
-        files.write_text(exchange / "ending.json", json.dumps(pack(ending)))
+    def report(failure: Failure, _arose_here: bool) -> None:
+        files.write_text(exchange / "failure.json", json.dumps(pack(failure)))
 
     request = Request(**json.loads((exchange / "order.json").read_text())["request"])
     with signals.listening():
         try:
             (exchange / "started").touch()
-            result = rank.run(request, find_seat(), report, exchange / "stop")
+            result = rank.run(request, find_rank_info(), report, exchange / "stop")
         except BaseException as error:
-            ending = as_ending(error, f"Rank {os.environ['RANK']}, at start-up,")
-            if not (exchange / "ending.json").exists():
-                report(ending, True)
+            failure = as_failure(error, f"Rank {os.environ['RANK']}, at start-up,")
+            if not (exchange / "failure.json").exists():
+                report(failure, True)
             flush_streams()
-            os._exit(exit_status(ending))
+            os._exit(exit_status(failure))
         files.write_text(exchange / "result.json", json.dumps(result))

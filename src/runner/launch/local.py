@@ -21,7 +21,7 @@ from ..config import Config
 from ..jobs.request import Request
 from . import placement
 
-LINGER_SECONDS = 6.0  # how long ranks may take to go, once the job has an ending
+LINGER_SECONDS = 6.0  # how long ranks may take to go, once the job has a failure
 
 
 def run(request: Request) -> str | None:
@@ -46,9 +46,9 @@ def run(request: Request) -> str | None:
         )
         try:
             _wait(agent, exchange)
-        except Interrupted as ending:
+        except Interrupted as failure:
             _end_all(agent)
-            _mark_if_running(request, ending)
+            _mark_if_running(request, failure)
             raise
         finally:
             _end_all(agent)
@@ -98,7 +98,7 @@ def _wait(agent: subprocess.Popen, exchange: Path) -> None:
             if not (exchange / "started").exists():
                 raise Interrupted(signals.stop.number)
             files.write_text(exchange / "stop", str(signals.stop.number))
-        if (exchange / "ending.json").exists():
+        if (exchange / "failure.json").exists():
             deadline = min(deadline, time.monotonic() + LINGER_SECONDS)
 
 
@@ -116,22 +116,22 @@ def _outcome(request: Request, exchange: Path) -> str | None:
     def read(name: str) -> Any:
         return json.loads((exchange / name).read_text())
 
-    if (exchange / "ending.json").exists():
-        ending = unpack(read("ending.json"))
+    if (exchange / "failure.json").exists():
+        failure = unpack(read("failure.json"))
     elif (exchange / "result.json").exists():
         return read("result.json")
     elif (exchange / "death.json").exists():
-        ending = unpack(read("death.json"))
+        failure = unpack(read("death.json"))
     else:
-        ending = RunFailed("The launcher died before the ranks were done.")
-    if not isinstance(ending, Refused):
-        _mark_if_running(request, ending)
-    raise ending
+        failure = RunFailed("The launcher died before the ranks were done.")
+    if not isinstance(failure, Refused):
+        _mark_if_running(request, failure)
+    raise failure
 
 
-def _mark_if_running(request: Request, ending: RunFailed | Interrupted) -> None:
+def _mark_if_running(request: Request, failure: RunFailed | Interrupted) -> None:
     """For when no rank lived to say how the run ended."""
     if request.kind == "train":
         folder = RunFolder(request.config["run_dir"])
         if folder.read_summary().get("status") == "running" and not folder.is_live():
-            folder.mark(ending)
+            folder.mark(failure)

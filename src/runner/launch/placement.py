@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...utils.errors import Refused
 from ..config import Config, find_targets
-from .rank_info import Seat
+from .rank_info import RankInfo
 
 CPU_RANK_LIMIT = 16  # on one node; each rank takes about 0.4 GB
 
@@ -35,28 +35,34 @@ def device_type(wish: str) -> str:
     return "cpu"
 
 
-def place(config: Config, seat: Seat | None) -> Config:
+def place(config: Config, rank_info: RankInfo | None) -> Config:
     """The config with numbers for `trainer.gpus` and `trainer.nodes`, if they can be had."""
     trainer, launcher = config["trainer"], config["launcher"]["kind"]
     gpus, nodes = trainer["gpus"], trainer["nodes"]
-    if seat is None and launcher == "slurm":  # the login node says nothing about the job's nodes
+    if (
+        rank_info is None and launcher == "slurm"
+    ):  # the login node says nothing about the job's nodes
         gpus, device = 1 if gpus == "auto" else gpus, trainer["device"]
     else:
         device = device_type(trainer["device"])
-        gpus = _ranks_here(gpus, device) if seat is None else _ranks_of(seat, gpus, nodes, device)
+        gpus = (
+            _ranks_here(gpus, device)
+            if rank_info is None
+            else _ranks_of(rank_info, gpus, nodes, device)
+        )
     if nodes == "auto":
-        nodes = seat.nodes if seat else 1
+        nodes = rank_info.nodes if rank_info else 1
 
-    if seat is None and launcher == "local" and nodes > 1:
+    if rank_info is None and launcher == "local" and nodes > 1:
         raise Refused(
             f"trainer.nodes={nodes}, but launcher=local starts ranks on this 1 node. "
             "Use launcher=slurm or launcher=torchrun, or set trainer.nodes=1."
         )
-    if seat is None and device == "cpu" and gpus > CPU_RANK_LIMIT:
+    if rank_info is None and device == "cpu" and gpus > CPU_RANK_LIMIT:
         raise Refused(
             f"trainer.gpus={gpus} on the CPU, but the limit is {CPU_RANK_LIMIT} CPU ranks."
         )
-    ranks = seat.world_size if seat else gpus * nodes
+    ranks = rank_info.world_size if rank_info else gpus * nodes
     _check_ranks(config, ranks, device)
     return config | {"trainer": trainer | {"gpus": gpus, "nodes": nodes}}
 
@@ -70,18 +76,21 @@ def _ranks_here(wish: int | str, device: str) -> int:
     return wish
 
 
-def _ranks_of(seat: Seat, gpus: int | str, nodes: int | str, device: str) -> int:
-    for key, wish, real in (("gpus", gpus, seat.local_size), ("nodes", nodes, seat.nodes)):
+def _ranks_of(rank_info: RankInfo, gpus: int | str, nodes: int | str, device: str) -> int:
+    for key, wish, real in (
+        ("gpus", gpus, rank_info.local_size),
+        ("nodes", nodes, rank_info.nodes),
+    ):
         if wish not in ("auto", real):
             what = "ranks on each node" if key == "gpus" else "nodes"
             raise Refused(
                 f"trainer.{key}={wish}, but this job was started with {real} {what}. "
                 f"Leave trainer.{key} out, or start the job with {wish}."
             )
-    own_gpu = device == "cuda" and seat.by_srun and gpu_count() == 1  # as --gpus-per-task does
-    if device == "cuda" and seat.local_size > gpu_count() and not own_gpu:
-        raise Refused(f"This job has {seat.local_size} ranks on a node, but {_visible()}.")
-    return seat.local_size
+    own_gpu = device == "cuda" and rank_info.by_srun and gpu_count() == 1  # as --gpus-per-task does
+    if device == "cuda" and rank_info.local_size > gpu_count() and not own_gpu:
+        raise Refused(f"This job has {rank_info.local_size} ranks on a node, but {_visible()}.")
+    return rank_info.local_size
 
 
 def _visible() -> str:

@@ -9,7 +9,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's ids for the batch script and for sal
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """A process's place in a job that torchrun or srun started."""
 
     rank: int
@@ -20,20 +20,20 @@ class Seat:
     by_srun: bool = False
 
 
-def find_seat() -> Seat | None:
+def find_rank_info() -> RankInfo | None:
     env = os.environ
     if all(name in env for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")):
         world_size = int(env["WORLD_SIZE"])
         local_size = int(env.get("LOCAL_WORLD_SIZE", world_size))
         nodes = int(env.get("GROUP_WORLD_SIZE", world_size // local_size))
-        return Seat(int(env["RANK"]), world_size, int(env["LOCAL_RANK"]), local_size, nodes)
+        return RankInfo(int(env["RANK"]), world_size, int(env["LOCAL_RANK"]), local_size, nodes)
     # SLURM_NTASKS is also set in shells where no other task exists; a step's variables are not.
     in_step = int(env.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) < _FIRST_SPECIAL_STEP
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if in_step and "SLURM_PTY_PORT" not in env and (tasks > 1 or "MASTER_PORT" in env):
         nodes = int(env["SLURM_STEP_NUM_NODES"])
         rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
-        return Seat(rank, tasks, local_rank, -(-tasks // nodes), nodes, by_srun=True)
+        return RankInfo(rank, tasks, local_rank, -(-tasks // nodes), nodes, by_srun=True)
     return None
 
 
@@ -44,5 +44,5 @@ def restarted() -> bool:
 
 def exit_with_torchrun() -> None:
     """Its ranks would outlive a torchrun that is killed."""
-    if find_seat() is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+    if find_rank_info() is not None and "TORCHELASTIC_RUN_ID" in os.environ:
         signals.exit_with_parent(os.getppid())

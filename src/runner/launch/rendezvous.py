@@ -17,22 +17,22 @@ from datetime import timedelta
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from ...utils.errors import Refused, RunFailed, first_line
-from .rank_info import Seat
+from .rank_info import RankInfo
 
 SHORTEST_WAIT = 20.0  # seconds; ranks finish importing torch at different times
 _SIOCGIFADDR = 0x8915
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     for_groups: Store
     for_watchdog: Store  # a connection of its own: a blocked call would block it too
 
 
-def meet(seat: Seat, timeout: float) -> Meeting:
-    address, port = _meeting_point(seat)
+def meet(rank_info: RankInfo, timeout: float) -> Rendezvous:
+    address, port = _endpoint(rank_info)
     timeout = max(timeout, SHORTEST_WAIT)
-    hosts = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    hosts = rank_info.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
     def connect(server: bool = False) -> TCPStore:
         wait = timedelta(seconds=timeout)
@@ -42,8 +42,9 @@ def meet(seat: Seat, timeout: float) -> Meeting:
 
     if not hosts and not _until(lambda: _answers(address, port), timeout):
         raise RunFailed(
-            f"Rank {seat.rank} on {socket.gethostname()} cannot reach rank 0 at {address}:{port} "
-            f"after {timeout:g}s. Check the address, that rank 0 started, and any firewall."
+            f"Rank {rank_info.rank} on {socket.gethostname()} cannot reach rank 0 at "
+            f"{address}:{port} after {timeout:g}s. Check the address, that rank 0 has started, "
+            "and any firewall."
         )
     try:
         store = connect(hosts)
@@ -51,25 +52,27 @@ def meet(seat: Seat, timeout: float) -> Meeting:
         problem = f"Port {port} cannot be used ({first_line(error)})."
         raise RunFailed(f"{problem} Export another MASTER_PORT.") from None
     reached = socket.gethostbyname(address) if ":" not in address else address
-    if seat.rank == 0:
-        welcome = _welcome_all(store, seat.world_size, reached, timeout)
+    if rank_info.rank == 0:
+        welcome = _welcome_all(store, rank_info.world_size, reached, timeout)
     else:
-        welcome = _say_hello(store, seat.rank, reached, timeout)
-    if interface := _interface_towards(welcome["address"] if seat.nodes > 1 else "127.0.0.1"):
+        welcome = _say_hello(store, rank_info.rank, reached, timeout)
+    if interface := _interface_towards(welcome["address"] if rank_info.nodes > 1 else "127.0.0.1"):
         # Left alone, gloo goes by the host's name, which often means loopback.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return Meeting(*(PrefixStore(welcome["round"], each) for each in (store, connect())))
+    return Rendezvous(*(PrefixStore(welcome["round"], each) for each in (store, connect())))
 
 
-def _meeting_point(seat: Seat) -> tuple[str, int]:
+def _endpoint(rank_info: RankInfo) -> tuple[str, int]:
     """Rank 0's address and port."""
     env = os.environ
     address, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
-    if seat.by_srun and not address:
+    if rank_info.by_srun and not address:
         first = _scontrol("show", "hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
         # A node's name need not resolve.
         address = _scontrol("show", "node", first).partition("NodeAddr=")[2].split()[0]
-    if seat.by_srun and not port:  # below the ports that Linux hands out, and apart for each step
+    if (
+        rank_info.by_srun and not port
+    ):  # below the ports that Linux hands out, and apart for each step
         port = str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 12000)
     return str(address), int(port or 29500)
 

@@ -47,7 +47,7 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     for request in requests:
         placement.check_importable(request.config)
     if config["launcher"]["rehearse"] and not array:  # a sweep has tried its trials already
-        preflight.rehearse(config)
+        preflight.run_preflight(config)
 
     copies = snapshot.plan([request.config for request in requests])
     remove_folder = files.make_folder(folder)

@@ -17,16 +17,16 @@ from typing import NoReturn
 from torch.distributed import Store
 
 from ...utils import activity, signals
-from ...utils.errors import Ending, Interrupted, RunFailed, exit_status, pack, unpack
+from ...utils.errors import Failure, Interrupted, RunFailed, exit_status, pack, unpack
 from . import hangs
 from .heartbeat import BEAT, Heartbeat
 
-GRACE = 1.0  # for the main thread to come out by itself, once the job has an ending
+GRACE = 1.0  # for the main thread to come out by itself, once the job has a failure
 FAREWELL = 4.0  # the longest that a rank waits for the others to close their files
 
 _LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer|DistNetworkError")
 
-Conclude = Callable[[Ending, bool], None]  # gets the agreed ending, and whether it arose here
+Conclude = Callable[[Failure, bool], None]  # gets the agreed failure, and whether it arose here
 
 
 class Watchdog:
@@ -43,7 +43,7 @@ class Watchdog:
         self.timeout, self.conclude, self.stop_file = timeout, conclude, stop_file
         self.heartbeat = Heartbeat(store, rank, world_size, timeout)
         self.frozen: set[int] = set()
-        self.done, self.ending_lock = threading.Event(), threading.Lock()
+        self.done, self.failure_lock = threading.Event(), threading.Lock()
         self.thread = threading.Thread(target=self._watch, daemon=True)
 
     def start(self) -> None:
@@ -64,38 +64,38 @@ class Watchdog:
         self.thread.join()
         self.heartbeat.close()
 
-    def settle(self, ending: Ending) -> Ending:
-        """Offers this rank's ending, and concludes with the job's: the first one offered."""
-        self.ending_lock.acquire()  # if the watchdog has it, this process is about to end
+    def settle(self, failure: Failure) -> Failure:
+        """Offers this rank's failure, and concludes with the job's: the first one offered."""
+        self.failure_lock.acquire()  # if the watchdog has it, this process is about to end
         self.done.set()
-        if isinstance(ending, RunFailed) and _LOST.search(str(ending)):
+        if isinstance(failure, RunFailed) and _LOST.search(str(failure)):
             time.sleep(GRACE)  # an echo of another rank's death, which its own node can name
-            ending = RunFailed(
+            failure = RunFailed(
                 f"Rank {self.rank} lost its connection to another rank at step "
                 f"{activity.current.step}. That rank or its node has died: see its log.",
-                ending.details,
+                failure.details,
             )
-        return self._conclude(*self._offer(self._dead_sibling() or ending))
+        return self._conclude(*self._offer(self._dead_sibling() or failure))
 
     def _watch(self) -> None:
         while not self.done.wait(BEAT):
             try:
-                ending = self._look()
+                failure = self._look()
             except RuntimeError:  # the store is gone
-                ending = RunFailed(
+                failure = RunFailed(
                     f"Rank {self.rank} lost its connection to rank 0's node, {self.hosts[0]}, "
                     f"at step {activity.current.step}."
                 )
-            if ending is not None:
-                offered = self._offer(ending)
-                if not self.done.wait(GRACE) and self.ending_lock.acquire(blocking=False):
+            if failure is not None:
+                offered = self._offer(failure)
+                if not self.done.wait(GRACE) and self.failure_lock.acquire(blocking=False):
                     self._abort(*offered)
                 return
 
-    def _look(self) -> Ending | None:
+    def _look(self) -> Failure | None:
         self.heartbeat.post()
-        if self.store.check(["ending"]):
-            return unpack(json.loads(self.store.get("ending")))
+        if self.store.check(["failure"]):
+            return unpack(json.loads(self.store.get("failure")))
         if dead := self._dead_sibling():
             return dead
         self._spread_stop()
@@ -126,17 +126,17 @@ class Watchdog:
                 )
         return None
 
-    def _offer(self, ending: Ending) -> tuple[Ending, bool]:
-        offer = json.dumps(pack(ending) | {"rank": self.rank})
+    def _offer(self, failure: Failure) -> tuple[Failure, bool]:
+        offer = json.dumps(pack(failure) | {"rank": self.rank})
         try:
-            first = self.store.compare_set("ending", "", offer).decode()
+            first = self.store.compare_set("failure", "", offer).decode()
         except RuntimeError:  # with the store gone, each node speaks for itself
-            return ending, self.rank < min(self.siblings, default=self.world_size)
+            return failure, self.rank < min(self.siblings, default=self.world_size)
         packed = json.loads(first)
-        return ending if first == offer else unpack(packed), packed["rank"] == self.rank
+        return failure if first == offer else unpack(packed), packed["rank"] == self.rank
 
-    def _conclude(self, ending: Ending, arose_here: bool) -> Ending:
-        self.conclude(ending, arose_here)
+    def _conclude(self, failure: Failure, arose_here: bool) -> Failure:
+        self.conclude(failure, arose_here)
         # A launcher kills all ranks when the first one exits, so leave together.
         deadline = time.monotonic() + FAREWELL
         with suppress(RuntimeError):
@@ -146,17 +146,17 @@ class Watchdog:
                 left = self.store.add("left", 0)
             time.sleep(0.1 if self.rank == 0 else 0)  # the store may live in this process
         self.heartbeat.close()
-        return ending
+        return failure
 
-    def _abort(self, ending: Ending, arose_here: bool) -> NoReturn:
+    def _abort(self, failure: Failure, arose_here: bool) -> NoReturn:
         """The main thread is blocked, and only the end of the process frees it."""
         try:
-            self._conclude(ending, arose_here)
+            self._conclude(failure, arose_here)
             # A frozen rank cannot end itself, and the launcher would wait half a minute for it.
             for rank in self.frozen & self.siblings.keys():
                 os.kill(self.siblings[rank], signal.SIGKILL)
         finally:
-            os._exit(exit_status(ending))
+            os._exit(exit_status(failure))
 
 
 def _alive(pid: int) -> bool:

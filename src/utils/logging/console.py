@@ -15,7 +15,7 @@ class _Console:
     muted: bool = False  # on every rank but the first
     log: Path | None = None
     bar: Any = None  # the rich console that draws the progress bar, while there is one
-    ending_shown: bool = False  # by this rank or another, so the command need not repeat it
+    failure_shown: bool = False  # by this rank or another, so the command need not repeat it
 
 
 console = _Console()

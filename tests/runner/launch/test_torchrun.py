@@ -87,13 +87,15 @@ def hosts():
 
 def test_two_nodes_with_two_torchruns_give_the_bits_of_one_node(start, hosts, unbroken):
     entries, address = hosts
-    meeting = {
+    rendezvous = {
         "NNODES": "2",
         "MASTER_ADDR": address,
         "MASTER_PORT": str(free_port()),
         "NPROC_PER_NODE": "1",
     }
-    nodes = [start(*entries[n], SCRIPT, *TINY, env=meeting | {"NODE_RANK": str(n)}) for n in (0, 1)]
+    nodes = [
+        start(*entries[n], SCRIPT, *TINY, env=rendezvous | {"NODE_RANK": str(n)}) for n in (0, 1)
+    ]
     for node in nodes:
         node.ends()
     (folder,) = Path("runs").iterdir()
@@ -102,7 +104,7 @@ def test_two_nodes_with_two_torchruns_give_the_bits_of_one_node(start, hosts, un
 
 def two_launchers(start, hosts, *overrides, **options):
     entries, address = hosts
-    meeting = [
+    rendezvous = [
         "launcher=torchrun",
         f"launcher.address={address}",
         f"launcher.port={free_port()}",
@@ -110,7 +112,13 @@ def two_launchers(start, hosts, *overrides, **options):
     ]
     return [
         start(
-            *entries[n], *TRAIN, *TINY, *meeting, f"launcher.node_rank={n}", *overrides, **options
+            *entries[n],
+            *TRAIN,
+            *TINY,
+            *rendezvous,
+            f"launcher.node_rank={n}",
+            *overrides,
+            **options,
         )
         for n in (0, 1)
     ]
@@ -143,15 +151,20 @@ def test_a_folder_that_one_node_cannot_see_is_reported_at_start_up(start):
 
 def test_the_cluster_check_says_who_could_not_meet(start):
     def rank(number, port):
-        seat = {"RANK": str(number), "WORLD_SIZE": "3", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        rank_info = {
+            "RANK": str(number),
+            "WORLD_SIZE": "3",
+            "LOCAL_RANK": "0",
+            "LOCAL_WORLD_SIZE": "1",
+        }
+        rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         return start(
             sys.executable,
             TRAIN[1],
             "--check",
             "trainer.timeout=1s",
             "trainer.device=cpu",
-            env=seat | meeting,
+            env=rank_info | rendezvous,
         )
 
     port, wrong = free_port(), free_port()
