@@ -1,6 +1,6 @@
 # These replace the values in the checkpoint's own config. All other keys come from there.
-ckpt: null     # a run's folder (its best checkpoint), or a checkpoint file
-split: null    # train, val, test or all; null: test, or val if there is none, or all of new data
+ckpt: null     # for eval.py: a run's folder (its best checkpoint), or a checkpoint file
+split: null    # for eval.py: a split's name, or all; null: test, or else val, or all of new data
 run_dir: null  # null: a new folder under runs/
 
 trainer:

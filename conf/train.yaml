@@ -7,6 +7,7 @@ defaults:
   - optimizer: adamw
   - schedule: cosine
   - trainer: default
+  - callbacks: null
   - logger: wandb
   - launcher: local
   - optional local: default
@@ -14,23 +15,25 @@ defaults:
   - debug: null
   - sweep: null
 
-seed: 0          # weights, sample order, augmentation and dropout follow from it
+seed: 0          # weights, sample order, augmentation and dropout follow from it; the splits do not
 run_dir: null    # null: a new folder under runs/. The same command on the same folder continues it
 resume: null     # a run's folder: continue it with its stored config
-init_from: null  # a run's folder or a checkpoint: start a new run from its weights
+init_from: null  # a run's folder or a checkpoint: start a new run from the weights that fit
+callbacks: {}    # code to run every so many steps, each as NAME: {_target_, every}
 vars: {}         # your own values, to interpolate as ${vars.NAME}
 
 data:
   batch_size: 128        # of all ranks together
-  eval_batch_size: null  # on one rank; null: batch_size, but at most 128
+  eval_batch_size: null  # on one rank, and never split; null: batch_size, but at most 128
   num_workers: 0         # loader processes for each rank; data on the device needs none
 
 checkpoint:
-  keep: 1        # how many of the best to keep
-  monitor: null  # null: early stopping's metric, or val/loss
-  mode: null     # min or max; null: early stopping's, or min
-  every: null    # also save every so many steps
-  interval: 5m   # also save when this much time has passed
+  keep: 1           # how many of the best to keep; of two equal scores, the earlier wins
+  keep_every: null  # also keep a step_N.pt for good, every so many steps
+  monitor: null     # the metric that chooses the best; null: early stopping's, or val/loss
+  mode: null        # min or max; null: early stopping's, or min. A name such as val/r2 needs it
+  every: null       # also save every so many steps
+  interval: 5m      # also save when this much time has passed
 
 hydra:
   help:

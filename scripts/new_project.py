@@ -37,6 +37,7 @@ TAKEN = {
     *(OLD, "src", "conf", "tests", "scripts", "slurm", "benchmarks", "bootstrap", "data", "runs"),
     *("torch", "torchvision", "hydra", "omegaconf", "wandb", "rich", "matplotlib", "numpy", "yaml"),
     *("pytest", "hypothesis", "psutil", "sklearn", "scipy", "optuna", "tensorboard", "lightning"),
+    *("pydantic", "filelock"),
     *("accelerate", "triton", "sympy", "requests", "click", "packaging", "setuptools", "pip"),
 }
 README = """\
@@ -56,8 +57,8 @@ make test
 sbatch slurm/multinode.sh
 ```
 
-Your work goes in `conf/`, `src/models/`, `src/data/` and `src/tasks/`. Start with
-[docs/extending.md](docs/extending.md); [docs/config.md](docs/config.md) lists every key.
+Your work goes in `conf/`, `src/models/`, `src/data/`, `src/tasks/` and `src/callbacks/`. Start
+with [docs/extending.md](docs/extending.md); [docs/config.md](docs/config.md) lists every key.
 
 ## Taking fixes from the template
 
@@ -105,10 +106,7 @@ def copy(file: Path, folder: Path, name: str, without: list[str]) -> None:
         for example in without:
             text = re.sub(rf"(?ms)^## `experiment={example}.*?(?=^## |\Z)", "", text)
             text = re.sub(rf"(?m)^\|.*experiment={example}.*\n", "", text)
-    renamed = re.sub(
-        OLD, lambda found: name if found[0].islower() else name.upper(), text, flags=re.I
-    )
-    target.write_text(renamed, "utf-8")
+    target.write_text(text.replace(OLD, name).replace(OLD.upper(), name.upper()), "utf-8")
 
 
 def commit(folder: Path) -> None:

@@ -5,24 +5,28 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .api import evaluate, fit, load_config
+    from .engine.callback import Callback
     from .engine.data import Batch, Data, Plan, Split
     from .engine.schedules import Schedule
     from .engine.task import Outputs, Phase, Task
     from .runner.report.run import Run, load_run
     from .utils.distributed import gather
     from .utils.errors import Refused, RunFailed
-    from .utils.logging.media import Image, Table, Text
+    from .utils.logging.logger import Logger
+    from .utils.logging.media import Histogram, Image, Table, Text
     from .utils.metrics import Mean, Rows
 
 _HOMES = {
     "api": ["load_config", "fit", "evaluate"],
+    "engine.callback": ["Callback"],
     "engine.data": ["Batch", "Data", "Plan", "Split"],
     "engine.schedules": ["Schedule"],
     "engine.task": ["Outputs", "Phase", "Task"],
     "runner.report.run": ["Run", "load_run"],
     "utils.distributed": ["gather"],
     "utils.errors": ["Refused", "RunFailed"],
-    "utils.logging.media": ["Image", "Table", "Text"],
+    "utils.logging.logger": ["Logger"],
+    "utils.logging.media": ["Histogram", "Image", "Table", "Text"],
     "utils.metrics": ["Mean", "Rows"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
-from .runner.cli import prepare
+from .runner.cli import preparing
 from .runner.config import checks, quoted
 from .runner.config.composing import Composer, parse
 from .runner.launch.rank_info import exit_with_torchrun
@@ -18,7 +18,7 @@ exit_with_torchrun()
 
 def load_config(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
     """The config that `src/train.py` would compose. Edit it as you like, then `fit` it."""
-    node = prepare.training_config(_composer(config_dir), parse(_listed(overrides)))
+    node = preparing.training_config(_composer(config_dir), parse(_listed(overrides)))
     checks.check_keys(OmegaConf.to_container(node))  # type: ignore[arg-type]
     return node
 
@@ -40,16 +40,18 @@ def evaluate(
     """Scores a run's best checkpoint, or a checkpoint file, as `src/eval.py` does."""
     source = quoted(str(ckpt.folder if isinstance(ckpt, Run) else ckpt))
     parsed = parse([f"ckpt={source}", *_listed(overrides)])
-    return _run("eval", prepare.evaluation_config(_composer(config_dir), parsed), "evaluate(...)")
+    return _run("eval", preparing.evaluation_config(_composer(config_dir), parsed), "evaluate(...)")
 
 
 def _run(kind: str, config: DictConfig, command: str) -> Run:
     from .runner.launch.start import start
 
-    request = prepare.make(kind, config, command, "fit(load_config([resume={}]))")
+    request = preparing.request(
+        kind, checks.checked(config), command, "fit(load_config([resume={}]))"
+    )
     with signals.listening():
         folder = start(request)
-        signals.stop_deferring()  # an interrupt that came too late for the ranks is still one
+        signals.raise_if_stopped()  # an interrupt that came too late for the ranks is still one
     assert folder is not None
     return Run(folder)
 

@@ -26,4 +26,5 @@ def adopt() -> str:
 if __name__ == "__mp_main__":  # a spawned rank
     adopt()
 elif __name__ == "__main__":
-    importlib.import_module(f"{adopt()}.runner.launch.agent").main(Path(sys.argv[1]))
+    agent = importlib.import_module(f"{adopt()}.runner.launch.agent")
+    agent.main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -36,10 +36,11 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _sealed_off(shared):
-    """No test may reach the user's W&B account, caches or SLURM job."""
+    """No test may reach the user's W&B account, caches, SLURM job or `make` options."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("WANDB_", "SLURM_", "SBATCH_")):
+            # `make test ARGS=...` hands ARGS on to every other `make`, in both ways.
+            if name.startswith(("WANDB_", "SLURM_", "SBATCH_")) or name in ("ARGS", "MAKEFLAGS"):
                 patch.delenv(name)
         for name in (
             "NETRC",

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from instep import fit, load_config
-from tests import ROOT
+from tests import ROOT, warm
 
 CONF = ROOT / "tests" / "conf"
 TINY = ("--config-dir", str(CONF), "experiment=tiny")
@@ -54,7 +54,7 @@ def samples_by_step(notes):
 class Command:
     """A process in a session of its own. A token in its environment marks all that it starts."""
 
-    def __init__(self, words, cwd, fault=None, env=None):
+    def __init__(self, words, cwd, fault=None, env=None, cold=False):
         self.token = uuid.uuid4().hex
         self.notes_folder = Path(cwd, f"notes-{self.token[:6]}")
         self.notes_folder.mkdir()
@@ -64,11 +64,15 @@ class Command:
             "NOTES": str(self.notes_folder),
             "FAULT": json.dumps(fault or {}),
         }
+        words, environment = [str(word) for word in words], os.environ | own | (env or {})
         with self.log.open("w") as log:
+            if not cold and warm.can_run(words, env or {}):
+                self.process = warm.Process(words, cwd, environment, self.log)
+                return
             self.process = subprocess.Popen(
-                [str(word) for word in words],
+                words,
                 cwd=cwd,
-                env=os.environ | own | (env or {}),
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -118,6 +122,13 @@ def fit_tiny(folder, *overrides):
 
 def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
+
+
+def scores_on(split, metrics):
+    """Never empty, so that a comparison with it cannot pass on nothing."""
+    scores = {name: value for name, value in metrics.items() if name.startswith(f"{split}/")}
+    assert scores.keys() >= {f"{split}/loss", f"{split}/samples"}
+    return scores
 
 
 def checkpoint(folder, name="last.pt"):

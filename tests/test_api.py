@@ -150,7 +150,7 @@ from instep import fit, load_config
 fit(load_config(["debug=fast", "model=mlp"]))
 assert gc.isenabled() and gc.get_freeze_count() <= frozen
 """
-    start(sys.executable, "-c", code).ends()
+    start(sys.executable, "-c", code, cold=True).ends()
 
 
 def test_a_task_can_be_tried_without_a_run():

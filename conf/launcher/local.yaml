@@ -1,1 +1,1 @@
-kind: local  # start the ranks on this machine
+kind: local  # set by choosing launcher=; local starts the ranks on this machine

@@ -1,8 +1,9 @@
-kind: wandb
-project: instep
-entity: null        # null: your default
+kind: wandb  # set by choosing logger=
+
+project: instep     # in W&B
+entity: null        # W&B's user or team; null: your default
 name: null          # null: the run folder's name
 group: null         # null: the sweep's name, if there is one
-tags: []
+tags: []            # in W&B
 mode: null          # online or offline; null: WANDB_MODE, or online if there is an API key
-upload_best: false  # upload the best checkpoint as an artifact
+upload_best: false  # upload the best checkpoint as an artifact, at the end

@@ -1,24 +1,26 @@
-gpus: auto    # ranks on each node; auto: every visible GPU, or one CPU rank
+# A new key needs a default here, and a type in src/engine/config.py.
+
+gpus: auto    # ranks on each node, at most 16 on a CPU; auto: every visible GPU, or one CPU rank
 nodes: auto   # auto: the job's nodes, or one
-device: auto  # auto, cuda or cpu
+device: auto  # cuda or cpu; auto: the CPU only where there is no GPU at all
 
-max_epochs: 20
+max_epochs: 20   # an epoch drops its last, incomplete batch
 max_steps: null  # replaces max_epochs
-max_time: null   # of this launch, such as 4h: save and stop; the same command continues
-val_every: null  # steps; null: once an epoch
-log_every: 50    # steps
+max_time: null   # of this launch, such as 4h: save, and stop with exit status 0
+val_every: null  # steps; null: once an epoch, or 1000 for a stream. The last step is validated too
+log_every: 50    # steps; a logged value is the mean since the line before
 
-precision: auto   # fp32, bf16 or fp16; auto: bf16 on GPUs that have it
+precision: auto   # fp32, bf16, or fp16 with loss scaling; auto: bf16 on GPUs that have it
 accumulate: 1     # splits each batch into this many passes; the batch does not grow
-clip_norm: null   # the largest norm of the gradient
-compile: false    # torch.compile the loss
+clip_norm: null   # the largest norm of a phase's gradient
+compile: false    # torch.compile each phase's loss
 cuda_graph: auto  # replay the whole step as one graph; auto: on one GPU
 
 deterministic: false           # the same bits on a GPU too, at some cost in speed
-sync_batchnorm: false          # BatchNorm over the global batch; GPUs only
+sync_batchnorm: false          # BatchNorm over all ranks' samples; GPUs only
 find_unused_parameters: false  # for models that skip some parameters in some steps
-timeout: 10m                   # how long ranks wait for one another
+timeout: 10m                   # how long ranks wait for one another; at start-up, at least 20s
 
-eval_samples: null  # evaluate only the first so many samples
-overfit: false      # train and validate on one batch
-profile: false      # write a profiler trace, and report the time spent waiting for data
+eval_samples: null  # for debugging: evaluate only the first so many samples, even if of one class
+overfit: false      # train and validate on one batch, as debug=overfit does
+profile: false      # write a profiler trace and time the wait for data, as debug=profile does

@@ -1,1 +1,1 @@
-"""Datasets, and the splits that serve them to the engine."""
+"""Data sources: a module or a folder for each. loaders/ has the machinery that they share."""

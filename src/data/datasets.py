@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from ..engine.data import Data, Split
 from ..utils.errors import Refused
+from ..utils.metric_names import is_held_out, is_validation
 from ..utils.rules import Count, Fraction, Index
 from .loaders import splitting, tensors
 from .loaders.indexed import IndexedSplit
@@ -31,8 +32,15 @@ def from_datasets(
     balanced: bool = False,
     sharded: bool | None = None,
     trained_on: dict | None = None,
+    **held_out_sets: Any,
 ) -> Data:
-    """Missing splits are cut from `train`: by class, if it has `targets` or `labels`."""
+    """Missing splits are cut from `train`: by class, if it has `targets` or `labels`.
+
+    Further datasets, named `val_*` or `test_*`, are scored beside them, and change no cut.
+    """
+    for name in held_out_sets:
+        if not is_held_out(name):
+            raise Refused(f"data.{name} is unknown. Name a further set val_NAME or test_NAME.")
 
     def split(dataset: Any, indices: np.ndarray | None = None, training: bool = False) -> Split:
         change = transform if training and trained_on is None else eval_transform
@@ -49,11 +57,20 @@ def from_datasets(
             return tensors.TensorSplit(*(t[rows] for t in dataset.tensors), weights=weights)
         return IndexedSplit(dataset, indices, change, collate, weights)
 
+    further = {name: split(each) for name, each in held_out_sets.items() if each is not None}
     if isinstance(train, IterableDataset):
-        if val is None or folds or balanced:
-            raise Refused("A stream cannot be cut or balanced. Give it a data.val of its own.")
-        splits = {"train": split(train, training=True), "val": split(val)}
-        return Data(splits | ({} if test is None else {"test": split(test)}), _facts(train, None))
+        if folds or balanced:
+            raise Refused("A stream has no folds and cannot be balanced. Use a map-style Dataset.")
+        if val is None and val_fraction and not any(map(is_validation, further)):
+            raise Refused(
+                "A validation set cannot be cut from a stream. Give it a data.val of its own, or "
+                "set data.val_fraction=0 to train without one."
+            )
+        splits = {"train": split(train, training=True)}
+        splits |= {
+            name: split(each) for name, each in (("val", val), ("test", test)) if each is not None
+        }
+        return Data(splits | further, _facts(train, None))
 
     found = _labels(train)
     if balanced and found is None:
@@ -67,12 +84,16 @@ def from_datasets(
     # Whoever brings a validation set has made the splits, and keeps all of the training set.
     rest, held = splitting.cut(strata, test_fraction if test is None and val is None else 0)
     kept, cut = splitting.train_and_val(strata[rest], val_fraction * (val is None), folds, fold)
-    splits = {
-        "train": split(train, rest[kept], training=True),
-        "val": split(train, rest[cut]) if val is None else split(val),
-    }
-    if test is not None or len(held):
-        splits["test"] = split(train, held) if test is None else split(test)
+    splits = {"train": split(train, rest[kept], training=True)}
+    if val is not None:
+        splits["val"] = split(val)
+    elif val_fraction or folds:
+        splits["val"] = split(train, rest[cut])
+    if test is not None:
+        splits["test"] = split(test)
+    elif len(held):
+        splits["test"] = split(train, held)
+    splits |= further
     if trained_on is not None and val is None and test is None:
         splits["all"] = split(train)
     info = _facts(train, found)

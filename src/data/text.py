@@ -64,6 +64,8 @@ def text(
         "all": tokens,
     }
     parts |= {"test": tokens[test_start:]} if test_fraction else {}
+    if not val_fraction:
+        del parts["val"]
     splits = {
         name: IndexedSplit(Windows(part, context, jitter=name == "train" and not trained_on))
         for name, part in parts.items()

@@ -1,1 +1,1 @@
-"""The training loop and the contracts that it runs on. Start with `loop.py`."""
+"""The training loop and the contracts that it runs on. Read `loop.py`, then `step.py`."""

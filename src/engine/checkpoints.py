@@ -9,6 +9,7 @@ from typing import Any
 from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import RunFailed
 from ..utils.run_folder import BEST, LAST, PREVIOUS, RunFolder
+from .config import CheckpointConfig
 from .state import State
 from .step import TrainStep
 
@@ -18,33 +19,52 @@ def step_file(step: int) -> str:
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, description: Mapping[str, Any], timeout: float) -> None:
-        self.run, self.folder = folder, folder.checkpoints
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        run: RunFolder,
+        description: Mapping[str, Any],  # the config and the data, which every checkpoint holds
+        timeout: float,
+    ) -> None:
+        self.config, self.run, self.folder = config, run, run.checkpoints
         self.description, self.timeout = description, timeout
 
+    def is_due(self, step: int) -> bool:
+        return _falls_on(step, self.config.every) or _falls_on(step, self.config.keep_every)
+
     def save(self, state: State, train_step: TrainStep) -> None:
+        """Every rank calls this."""
+        if _falls_on(state.step, self.config.keep_every) and state.step not in state.permanent:
+            state.permanent.append(state.step)
         with activity.timed("saving"):
+            # A collective: the training metrics that are not logged yet lie on all ranks.
+            window = train_step.metrics.all_gather_sums()
             content = {**self.description, **state.state_dict(), **train_step.state_dict()}
+            content["window"] = window
             seal = distributed.on_rank_zero(
                 "saving a checkpoint", lambda: self._write(content, state)
             )
+            # The seal tells the new file from the one before, which had the same name.
             last = self.folder / LAST
             blind = save_barrier(lambda: checkpoint_file.seal_of(last) == seal, self.timeout)
         if blind:
-            raise RunFailed(f"Ranks {blind} cannot open {last}. Is it on a shared file system?")
+            raise RunFailed(
+                f"Ranks {blind} cannot open the new {last}. Is it on a shared file system?"
+            )
 
     def _write(self, content: dict[str, Any], state: State) -> bytes:
         last = self.folder / LAST
         try:
             self.folder.mkdir(exist_ok=True)
+            # The file is written once, under a temporary name. Its other names are hard links.
             with files.replacing(last) as new:
                 checkpoint_file.write(new, content)
-                if state.among_best:
+                if state.among_best or state.step in state.permanent:
                     files.link(new, self.folder / step_file(state.step))
                 if last.exists():
                     files.link(last, self.folder / PREVIOUS)
             files.flush(self.folder)
-            self.tidy(state)
+            self.tidy(state)  # older files go only once the new one is safe
         except OSError as error:
             raise RunFailed(
                 f"The checkpoint of step {state.step} could not be saved in {self.folder}: "
@@ -54,35 +74,46 @@ class Checkpoints:
 
     def tidy(self, state: State) -> None:
         """Makes best.pt, the step files and the summary match `state`. Rank 0 calls it."""
-        if state.kept:
-            files.link(self.folder / step_file(state.kept[0]), self.folder / BEST)
-        else:
+        entry = best(state)
+        if entry is None:
             (self.folder / BEST).unlink(missing_ok=True)
-        self.run.update_summary(step=state.step, best=best(state))
-        kept = {step_file(step) for step in state.kept}
+        else:
+            files.link(self.run.path / entry["path"], self.folder / BEST)
+        self.run.update_summary(step=state.step, best=entry)
+        kept = {step_file(step) for step in (*state.kept, *state.permanent)}
         for path in [*self.folder.glob("step_*.pt"), *self.folder.glob(".*.tmp")]:
             if path.name not in kept:
                 path.unlink()
 
 
+def _falls_on(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
 def best(state: State) -> dict[str, Any] | None:
-    """The summary's entry for the best checkpoint."""
-    if not state.kept:
+    """The summary's entry for the best checkpoint, if there is one."""
+    if state.goal is None and state.step > 0:  # no validation: the last stands for the best
+        path = Path("checkpoints", LAST)
+        return {"step": state.step, "path": str(path), "value": None, "monitor": None, "mode": None}
+    if state.goal is None or not state.kept:
         return None
-    step, goal = state.kept[0], state.goal
+    step = state.kept[0]
     path = Path("checkpoints", step_file(step))
-    value = state.validations[step][goal.monitor]
-    return {"step": step, "path": str(path), "value": value, **vars(goal)}
+    value = state.validations[step][state.goal.monitor]
+    return {"step": step, "path": str(path), "value": value, **vars(state.goal)}
 
 
-def save_barrier(sight: Callable[[], bool], timeout: float) -> list[int]:
-    """The ranks on which `sight` stays false. A network file system may need a moment."""
+def save_barrier(is_visible: Callable[[], bool], timeout: float) -> list[int]:
+    """Waits until every rank sees what rank 0 has written. Returns the ranks that never did.
+
+    A plain barrier is not enough: on a network file system, another node may see a file late.
+    """
     deadline, seen = time.monotonic() + timeout, False
     with activity.slow("waiting for the file system"):
         while not seen and time.monotonic() < deadline:
             with suppress(OSError):
-                seen = sight()
-            time.sleep(0 if seen else 0.05)
-    return [
-        rank for rank, has_seen in enumerate(distributed.all_gather_object(seen)) if not has_seen
-    ]
+                seen = is_visible()
+            if not seen:
+                time.sleep(0.05)
+    answers = distributed.all_gather_object(seen)
+    return [rank for rank, has_seen in enumerate(answers) if not has_seen]

@@ -1,51 +1,79 @@
 """Replays the whole step as one CUDA graph.
 
-The first steps of a launch run eagerly. They are real steps, so nothing has to be undone, and
-they show whether the task does anything that a replay would silently leave out.
+A graph is a recording of the step's GPU kernels. Replaying it skips all of the step's Python, which
+is most of the time that a small model takes. But whatever that Python would have done is skipped
+too. So the first steps of a launch run eagerly, and the last of them is watched: if the task does
+anything that a replay would leave out, there is no graph. They are real steps, so nothing has to be
+undone.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..utils import distributed, seeding
 from ..utils.errors import RunFailed, first_line
 from ..utils.logging.console import say
 from ..utils.metrics import Mean
+from ..utils.torch_private import tree_flatten, tree_unflatten
 from . import python_state
-from .data import Batch
+from .config import TrainerConfig
+from .data import Batch, Plan
 
 Logged = list[dict[str, Mean]]
 Step = Callable[[list[Batch]], Logged]
 
 
+def is_wanted(trainer: TrainerConfig, plan: Plan) -> bool:
+    if plan.device.type != "cuda":
+        if trainer.cuda_graph is True:
+            say("The step runs eagerly, not as a CUDA graph, because it runs on the CPU.")
+        return False
+    if trainer.cuda_graph == "auto":  # on only where it has been tested: see docs/performance.md
+        return plan.world_size == 1
+    return trainer.cuda_graph
+
+
 class GraphedStep:
-    def __init__(self, eager: Step, task: nn.Module, device: torch.device, capturable: bool):
-        self.eager, self.task, self.device = eager, task, device
+    def __init__(
+        self, eager: Step, task: nn.Module, device: torch.device, capturable: bool, warmup: int
+    ) -> None:
+        self.eager, self.task, self.device, self.warmup_left = eager, task, device, warmup
         self.obstacle = "" if capturable else "its optimizer is neither fused nor capturable"
-        # DDP reads timers back from the GPU during its first ten passes.
-        self.warmup_left = 11 if distributed.connected() else 3
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, batches: list[Batch]) -> Logged:
         if self.warmup_left > 0:
             self.warmup_left -= 1
-            return self.eager(batches) if self.warmup_left else self._rehearse(batches)
+            return self.eager(batches) if self.warmup_left else self._watch_and_capture(batches)
         leaves, layout = tree_flatten(batches)
         if self.graph is None or _form(leaves, layout) != self.form:
             return self.eager(batches)
+        # A graph always reads the same memory, so the batch is copied there.
         for static, leaf in zip(self.inputs, leaves, strict=True):
             if isinstance(leaf, Tensor):
                 static.copy_(leaf)
         self.graph.replay()
         return [{name: _copy(mean) for name, mean in means.items()} for means in self.outputs]
 
-    def _rehearse(self, batches: list[Batch]) -> Logged:
+    @contextmanager
+    def watching(self, who: str) -> Iterator[None]:
+        """Gives the graph up if the block changes something that the recording has frozen."""
+        if self.graph is None:
+            yield
+            return
+        before = python_state.digests(self.task, self.device)
+        yield
+        if changed := python_state.changes(before, python_state.digests(self.task, self.device)):
+            self.graph = None
+            say(f"The step runs eagerly from now on, because {who} changed {changed[0]} in Python.")
+
+    def _watch_and_capture(self, batches: list[Batch]) -> Logged:
         """One more eager step, watched; then the capture, if every rank can do it."""
         before = self._host_state()
         with warnings.catch_warnings(record=True) as caught:
@@ -61,7 +89,7 @@ class GraphedStep:
             if "called a synchronizing" in str(warning.message):
                 line = f"{Path(warning.filename).name}:{warning.lineno}"
                 found.append(f"it waits for the GPU at {line}")
-        found += [change for change, value in after.items() if before.get(change) != value]
+        found += python_state.changes(before, after)
         if any(isinstance(x, Tensor) and not x.is_cuda for x in tree_flatten(batches)[0]):
             found.append("its batch holds a tensor on the CPU")
 

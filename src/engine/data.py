@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from ..utils import seeding
+from ..utils.metric_names import is_test, is_validation
 
-Batch = Any  # tensors, in any nest of tuples, lists and dicts
+Batch = Any
+"""Tensors, in any nest of tuples, lists and dicts."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,20 @@ class Split(ABC):
 
 @dataclass(frozen=True)
 class Data:
-    splits: Mapping[str, Split]  # "train", "val", and "test" if there is one
+    """What a data source returns.
+
+    It needs a split named `train`. Those named `val` or `val_*` are scored at each validation, and
+    those named `test` or `test_*` once at the end.
+    """
+
+    splits: Mapping[str, Split]
     info: Mapping[str, Any] = field(default_factory=dict)  # plain values, such as num_classes
     fingerprint: str = ""  # tells this data from other data, when a run is resumed
+
+
+def validation_splits(data: Data) -> dict[str, Split]:
+    return {name: split for name, split in data.splits.items() if is_validation(name)}
+
+
+def test_splits(data: Data) -> dict[str, Split]:
+    return {name: split for name, split in data.splits.items() if is_test(name) and split.size != 0}

@@ -1,91 +1,88 @@
-"""The training loop. Every rank runs it, and every `if` below goes the same way on all of them."""
+"""The training loop. step.py has the step itself: forward, backward and the optimizer.
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+Every rank runs this loop, and every `if` in it goes the same way on all of them. If one rank took
+another branch, the others would wait for it for ever. So if you add a condition, let it depend
+only on the step, the config, or values that the ranks have just agreed on.
+"""
+
+from collections.abc import Iterator
 
 from ..utils import activity
-from ..utils.logging.logger import Logger
+from ..utils.logging.logger import Loggers
+from .callback import Callbacks
 from .checkpoints import Checkpoints
+from .config import TrainerConfig
 from .data import Batch
-from .evaluation import Scores
+from .evaluation import Validator
 from .state import State
 from .step import TrainStep
 from .stopping import StopDecision, StopSync
 
 
-@dataclass(frozen=True)
-class Timetable:
-    """What is due at which step."""
-
-    total: int
-    log_every: int
-    val_every: int
-    save_every: int | None
-
-    def logs(self, step: int) -> bool:
-        return step % self.log_every == 0
-
-    def validates(self, step: int) -> bool:
-        return step % self.val_every == 0 or step == self.total
-
-    def saves(self, step: int) -> bool:
-        return self.save_every is not None and step % self.save_every == 0
-
-
 def train(
-    train_step: TrainStep,
+    trainer: TrainerConfig,
     batches: Iterator[list[Batch]],
-    validate: Callable[[], Scores | None],
+    train_step: TrainStep,
+    callbacks: Callbacks,
+    validator: Validator,
     state: State,
-    timetable: Timetable,
-    poll: StopSync,
+    stop_sync: StopSync,
     checkpoints: Checkpoints,
-    logger: Logger,
+    loggers: Loggers,
 ) -> StopDecision | None:
     """Trains until `state` has an outcome. If a signal or the clock comes first, says which."""
-    while not state.outcome(timetable.total):
-        # Step, without waiting for the GPU. A resumed run may owe a validation first.
-        if not state.owes_validation:
+    while not state.outcome:
+        # Step. If the run was stopped during a validation, it first finishes that instead.
+        takes_step = not state.owes_validation
+        if takes_step:
             activity.current.step = state.step + 1
-            for means in train_step.step(next(batches), state.step):
-                state.window.add(state.step + 1, means)
+            train_step(next(batches), state.step)
             state.step += 1
-            state.owes_validation = timetable.validates(state.step)
+            state.owes_validation = validator.is_due(state.step)
 
-        # Most steps end here.
-        logs = timetable.logs(state.step) or state.owes_validation
-        saves = timetable.saves(state.step)
-        if not (logs or saves or state.step >= poll.next_step):
+        # Most steps end here, without waiting for the GPU or for the other ranks.
+        step = state.step
+        logs = step % trainer.log_every == 0 or step == state.total or state.owes_validation
+        calls_back = takes_step and callbacks.is_due(step)
+        saves = checkpoints.is_due(step)
+        if not (logs or calls_back or saves or stop_sync.is_due(step)):
             continue
 
-        logger.progress(state.step)  # while the GPU is still busy
+        loggers.progress(step)  # while the GPU is still busy
 
         # Agree on signals and clocks. A loss that is not finite fails every rank here.
-        first_bad_step = state.window.drain()
-        decision = poll.agree(state.step, first_bad_step)
+        first_bad_step = train_step.metrics.fetch()
+        decision = stop_sync.agree(step, first_bad_step)
 
-        # Validate. A stop may cut this short; the resumed run then begins with it.
+        # Callbacks come before the validation, so the weights that are scored are those saved.
+        if calls_back:
+            train_step.synchronize(step)
+            state.callback_metrics, media = callbacks.run(train_step, step)
+            loggers.log(step, media)
+
+        # Validate. Every rank gets the same scores, unless a stop cuts the validation short.
         scored = {}
         if state.owes_validation and not decision.stop:
-            train_step.synchronize(state.step)
-            scores = validate()  # the same numbers on every rank
+            train_step.synchronize(step)
+            scores = validator.run(train_step.task, lambda: stop_sync.wants_stop(state.step))
             if scores is not None:
-                state.record(scores.metrics)
+                state.record(scores.metrics)  # decides on early stopping and the best checkpoint
                 scored = scores.metrics | scores.media
-            decision = poll.agree(state.step)
+            decision = stop_sync.agree(step)
 
-        # Log. All ranks reduce, and rank 0 writes.
-        if logs and not state.owes_validation:
-            logger.log(state.step, state.window.reduce() | train_step.rates() | scored)
+        # Log, once all of the step's values are there. All ranks reduce, and rank 0 writes.
+        if not state.owes_validation:
+            trained = train_step.metrics.all_reduce() | train_step.rates() if logs else {}
+            loggers.log(step, trained | scored | state.callback_metrics)
+            state.callback_metrics = {}
 
         # Save. This returns once every rank can open the file.
-        outcome = state.outcome(timetable.total)
-        if saves or outcome or decision.stop or decision.save_by_clock or state.among_best:
-            train_step.synchronize(state.step)
-            logger.flush()
+        if saves or state.outcome or state.among_best or decision.stop or decision.save_by_clock:
+            train_step.synchronize(step)
+            loggers.flush()
             checkpoints.save(state, train_step)
-            poll.saved()
+            stop_sync.saved()
 
-        if decision.stop and not outcome:
+        if decision.stop and not state.outcome:
             return decision
     return None

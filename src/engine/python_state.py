@@ -10,15 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..utils import torch_private
+
 
 def digests(root: nn.Module, device: torch.device) -> dict[str, list[str]]:
     """By `Class.attribute`: values that change when the attribute, or anything inside it, does."""
     found = defaultdict(list)
     for module in root.modules():
-        for name, value in (vars(module) | module._buffers).items():
-            if name != "_buffers":
-                found[f"{type(module).__name__}.{name}"].append(_digest(value, device))
+        for name, value in torch_private.attributes(module).items():
+            found[f"{type(module).__name__}.{name}"].append(_digest(value, device))
     return found
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [name for name, value in after.items() if before.get(name) != value]
 
 
 class _Walker(pickle.Pickler):
@@ -32,8 +37,10 @@ class _Walker(pickle.Pickler):
         if isinstance(item, torch.Generator):
             return str(item.get_state().tolist())
         if isinstance(item, Tensor) and item.device != self.device:
-            return f"{id(item)} {item._version}"
-        opaque = isinstance(item, Tensor | nn.Module | FunctionType | ModuleType | type)
+            return f"{id(item)} {torch_private.times_changed(item)}"
+        if isinstance(item, Tensor):  # a graph follows changes in place, but not `x.data = y`
+            return f"{id(item)} {item.data_ptr()}"
+        opaque = isinstance(item, nn.Module | FunctionType | ModuleType | type)
         return str(id(item)) if opaque else None
 
 

@@ -15,6 +15,7 @@ class Schedule:
     warmup_steps: Index = 0
 
     def factor(self, steps_done: int, total: int) -> float:
+        """The next step's learning rate, as a multiple of `optimizer.lr`."""
         if steps_done < self.warmup_steps:
             return (steps_done + 1) / self.warmup_steps
         return self.decay((steps_done - self.warmup_steps) / max(total - self.warmup_steps, 1))
@@ -29,6 +30,8 @@ class Schedule:
 
 @dataclass
 class Linear(Schedule):
+    """After the warm-up, falls in a straight line to `final` times the peak."""
+
     final: NotNegative = 0.0
 
     def decay(self, progress: float) -> float:
@@ -37,6 +40,8 @@ class Linear(Schedule):
 
 @dataclass
 class Cosine(Schedule):
+    """After the warm-up, falls along half a cosine to `final` times the peak."""
+
     final: NotNegative = 0.0
 
     def decay(self, progress: float) -> float:

@@ -14,6 +14,8 @@ POLL_STEPS = 100  # at most, in case steps suddenly get slower
 
 @dataclass(frozen=True)
 class Goal:
+    """A metric, and whether it should be low or high."""
+
     monitor: str
     mode: str  # "min" or "max"
 
@@ -61,7 +63,11 @@ class StopDecision:
 
 
 class StopSync:
-    """Lets the ranks compare signals, `max_time` and losses about once a second."""
+    """Lets the ranks compare signals, `max_time` and losses about once a second.
+
+    A signal may reach only one rank, and clocks differ. So no rank acts on what it sees itself:
+    each reports it here, and all act on the shared result at the same step.
+    """
 
     def __init__(self, step: int, deadline: float, save_interval: float) -> None:
         self.deadline, self.save_interval = deadline, save_interval
@@ -69,6 +75,9 @@ class StopSync:
         self.next_step = step + 1
         self.last_time = self.last_save = time.monotonic()
         self.stride = 1
+
+    def is_due(self, step: int) -> bool:
+        return step >= self.next_step
 
     def wants_stop(self, step: int) -> bool:
         """This rank's own view, to leave a validation early. `agree` has the last word."""
@@ -79,12 +88,13 @@ class StopSync:
         return step > self.first_step and time.monotonic() >= self.deadline
 
     def agree(self, step: int, first_bad_step: float = math.inf) -> StopDecision:
+        """A collective. One all-reduce takes the maximum of each entry, so any rank's yes wins."""
         now = time.monotonic()
         own = [
             signals.stop.number,
             self._out_of_time(step),
             now - self.last_save >= self.save_interval,
-            -first_bad_step,
+            -first_bad_step,  # negated, so that the earliest is the maximum
             (now - self.last_time) / max(step - self.last_step, 1),
         ]
         signal, out_of_time, save, bad_step, step_seconds = distributed.all_reduce_max(own)
@@ -92,8 +102,9 @@ class StopSync:
             rank = distributed.all_gather_object(first_bad_step).index(-bad_step)
             raise RunFailed(
                 f"The loss is not finite at step {-bad_step:.0f}, on rank {rank}. "
-                "Nothing was saved after it. Try a lower optimizer.lr or a trainer.clip_norm."
+                "Nothing was saved after it. Try a lower optimizer.lr, or set trainer.clip_norm."
             )
+        # The next time is counted in steps, from the slowest rank's speed, so all ranks agree.
         if step > self.last_step:
             fitting = int(POLL_SECONDS / max(step_seconds, 1e-9))
             self.stride = max(1, min(fitting, 2 * self.stride, POLL_STEPS))

@@ -1,4 +1,4 @@
-"""The contract between the engine and what is learnt."""
+"""What the engine asks of a task: a loss, metrics, and which parameters to train."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..utils.errors import RunFailed
 from ..utils.logging.media import Media
 from ..utils.metrics import Mean, Rows
 from .data import Batch
@@ -14,6 +15,7 @@ from .schedules import Schedule
 
 Loss = Mean | Mapping[str, Mean]  # a mapping holds "loss"; its other entries are only logged
 Outputs = Mapping[str, Mean | Rows]
+"""What `Task.evaluate` returns for one batch, by name."""
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 
 
@@ -29,7 +31,7 @@ class Phase:
 
 
 class Task(nn.Module):
-    """Says what to minimise and what to measure. It knows nothing of ranks."""
+    """A model with its loss and its metrics. Write it as for one process: it never sees ranks."""
 
     steps_done: Tensor  # on the device, so that a CUDA graph sees it change
 
@@ -39,6 +41,7 @@ class Task(nn.Module):
         self.register_buffer("steps_done", torch.tensor(0), persistent=False)
 
     def loss(self, batch: Batch) -> Loss:
+        """The training loss of one batch: a `Mean`, or a dict of them that holds "loss"."""
         raise NotImplementedError(f"{type(self).__name__} needs a loss(batch) method.")
 
     def evaluate(self, batch: Batch) -> Outputs:
@@ -64,3 +67,13 @@ class Task(nn.Module):
     def trained_model(self) -> nn.Module:
         """What `load_run(folder).model` gives."""
         return self.model
+
+
+def as_means(loss: Loss) -> dict[str, Mean]:
+    means = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
+    if "loss" not in means or not all(isinstance(mean, Mean) for mean in means.values()):
+        raise RunFailed(
+            'A loss must return a Mean, or a dict of them that holds "loss". '
+            'Use Mean.of(values), with a value for each sample (reduction="none").'
+        )
+    return means

@@ -3,12 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..utils import torch_private
 from ..utils.errors import Refused, first_few
 from .task import Task
 
 PREFIX = "model."
+
+
+def buffers(task: Task) -> list[Tensor]:
+    """The buffers that a checkpoint holds."""
+    return [b for module in task.modules() for b in torch_private.persistent_buffers(module)]
+
+
+def are_finite(task: Task) -> bool:
+    checks = [weight.isfinite().all() for weight in task.parameters()]
+    # A buffer may hold an infinity on purpose, as an attention mask does.
+    checks += [~buffer.isnan().any() for buffer in buffers(task) if buffer.is_floating_point()]
+    return bool(torch.stack(checks).all())
 
 
 def of(task: Task) -> dict[str, dict[str, Any]]:

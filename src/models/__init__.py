@@ -1,1 +1,1 @@
-"""Plain `nn.Module`s. Arguments named after a fact in `Data.info` are filled in from the data."""
+"""Plain `nn.Module`s. Constructor arguments such as `num_classes` are filled in from the data."""

@@ -1,9 +1,9 @@
 import math
+from typing import Annotated
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
-
-from ..utils.rules import Count, Fraction
 
 GRID = 8  # larger images are averaged down to this, so the linear layer stays small
 
@@ -14,11 +14,11 @@ class CNN(nn.Module):
     def __init__(
         self,
         input_shape: list[int],
-        num_classes: Count,
-        width: Count = 32,
-        hidden: Count = 128,
-        dropout: Fraction = 0.25,
-        outputs: Count | None = None,
+        num_classes: PositiveInt,
+        width: PositiveInt = 32,
+        hidden: PositiveInt = 128,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.25,
+        outputs: PositiveInt | None = None,
     ) -> None:
         super().__init__()
         channels, *sides = input_shape

@@ -1,7 +1,6 @@
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
-
-from ..utils.rules import Count
 
 
 class DeepCNN(nn.Module):
@@ -10,8 +9,8 @@ class DeepCNN(nn.Module):
     def __init__(
         self,
         input_shape: list[int],
-        num_classes: Count,
-        widths: list[Count],
+        num_classes: PositiveInt,
+        widths: list[PositiveInt],
         average_flips: bool = False,
     ) -> None:
         super().__init__()

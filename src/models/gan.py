@@ -1,14 +1,15 @@
 import math
 
+from pydantic import PositiveInt
 from torch import Tensor, nn
-
-from ..utils.rules import Count
 
 
 class GAN(nn.Module):
     """A small convolutional generator and discriminator. Calling it turns noise into images."""
 
-    def __init__(self, input_shape: list[int], noise_size: Count = 64, width: Count = 32) -> None:
+    def __init__(
+        self, input_shape: list[int], noise_size: PositiveInt = 64, width: PositiveInt = 32
+    ) -> None:
         super().__init__()
         channels, self.height, self.width = input_shape
         self.noise_size = noise_size

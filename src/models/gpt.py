@@ -1,9 +1,11 @@
+from typing import Annotated
+
 import torch
 import torch.nn.functional as F
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from ..utils.errors import Refused
-from ..utils.rules import Count, Fraction
+from instep import Refused
 
 
 class GPT(nn.Module):
@@ -14,11 +16,11 @@ class GPT(nn.Module):
     def __init__(
         self,
         vocabulary: str,
-        context: Count,
-        layers: Count = 4,
-        heads: Count = 4,
-        width: Count = 128,
-        dropout: Fraction = 0.0,
+        context: PositiveInt,
+        layers: PositiveInt = 4,
+        heads: PositiveInt = 4,
+        width: PositiveInt = 128,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,
     ) -> None:
         super().__init__()
         if width % (2 * heads):

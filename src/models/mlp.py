@@ -1,8 +1,7 @@
 import math
 
+from pydantic import PositiveInt
 from torch import Tensor, nn
-
-from ..utils.rules import Count
 
 
 class MLP(nn.Module):
@@ -11,9 +10,9 @@ class MLP(nn.Module):
     def __init__(
         self,
         input_shape: list[int],
-        num_classes: Count = 1,
-        hidden: Count = 128,
-        outputs: Count | None = None,
+        num_classes: PositiveInt = 1,
+        hidden: PositiveInt = 128,
+        outputs: PositiveInt | None = None,
     ) -> None:
         super().__init__()
         self.body = nn.Linear(math.prod(input_shape), hidden)

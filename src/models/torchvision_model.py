@@ -1,12 +1,13 @@
+from contextlib import nullcontext
+from difflib import get_close_matches
 from pathlib import Path
 
 import torch
+from filelock import FileLock
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from ..utils import files
-from ..utils.errors import Refused, RunFailed, did_you_mean
-from ..utils.project import cache_folder
-from ..utils.rules import Count
+from instep import Refused, RunFailed
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -23,9 +24,9 @@ class TorchvisionModel(nn.Module):
     def __init__(
         self,
         name: str,
-        num_classes: Count,
+        num_classes: PositiveInt,
         weights: str | None = None,
-        outputs: Count | None = None,
+        outputs: PositiveInt | None = None,
         restoring: bool = False,
     ) -> None:
         super().__init__()
@@ -55,7 +56,8 @@ def _load(name: str, weights: str | None) -> nn.Module:
     from torchvision import models
 
     if name not in (known := models.list_models(models)):
-        raise Refused(f"torchvision has no classifier named {name}.{did_you_mean(name, known)}")
+        nearest = get_close_matches(name.lower(), known, n=1, cutoff=0)[0]
+        raise Refused(f"torchvision has no classifier named {name}. Did you mean {nearest}?")
     if weights is None or Path(weights).is_file():
         net = models.get_model(name)
         if weights is not None:
@@ -63,8 +65,10 @@ def _load(name: str, weights: str | None) -> nn.Module:
         return net
     if weights not in (offered := models.get_model_weights(name).__members__):
         raise Refused(f"model.weights={weights} is neither a file nor one of {', '.join(offered)}.")
+    # Every rank builds the model. The first one downloads, and the others then find the file.
+    cached = Path(torch.hub.get_dir(), "checkpoints", Path(offered[weights].url).name)
     try:
-        with files.one_at_a_time(cache_folder("weights")):
+        with nullcontext() if cached.exists() else FileLock(f"{cached}.lock"):
             return models.get_model(name, weights=weights)
     except OSError as error:
         raise RunFailed(

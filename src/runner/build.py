@@ -1,8 +1,13 @@
-"""Config to objects. This is the only place that calls Hydra's `instantiate`."""
+"""Config to objects: the data, the task, and all else that the loop works on.
+
+This is the only place that calls Hydra's `instantiate`.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,73 +17,118 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from ..data.datasets import from_datasets
-from ..engine.data import Data, Plan
+from ..data.loaders.overfit import one_batch
+from ..engine import precision, weights
+from ..engine.callback import Callback, Callbacks
+from ..engine.config import TrainerConfig
+from ..engine.data import Data, Plan, validation_splits
+from ..engine.evaluation import Validator
+from ..engine.parallel.ddp import DDP
 from ..engine.state import State
 from ..engine.step import TrainStep
 from ..engine.stopping import Goal, Patience
 from ..engine.task import Task
-from ..engine.update import Settings
-from ..utils import distributed, seeding
-from ..utils.errors import Refused
-from ..utils.logging.console import say
-from .config import PLAN_KEYS, Config, as_node
+from ..utils import checkpoint_file, distributed, seeding
+from ..utils.errors import Refused, first_few
+from ..utils.logging.console import say, warn
+from ..utils.logging.logger import Logger
+from ..utils.logging.tensorboard import TensorBoard
+from ..utils.logging.wandb import Wandb
+from ..utils.run_folder import find_checkpoint
+from .config import PLAN_KEYS, Config, as_node, resolve, schema
 
 EVAL_BATCH_LIMIT = 128  # by default; a global batch may not fit on one GPU
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+STREAM_VAL_EVERY = 1000  # a stream has no epochs
 
 
-def _factory(section: Mapping[str, Any]) -> Any:
-    try:
-        return instantiate(as_node(section), _partial_=True, _convert_="all")
-    except InstantiationException as error:  # the user's own error is the one to show
-        raise error.__cause__ or error from None
+@dataclass(frozen=True)
+class Components:
+    """What the loop works on."""
+
+    trainer: TrainerConfig
+    data: Data
+    plan: Plan
+    task: Task
+    train_step: TrainStep
+    callbacks: Callbacks
+    validator: Validator
+    state: State
 
 
-def _make(name: str, section: Mapping[str, Any], facts: Mapping[str, Any], **given: Any) -> Any:
-    """Calls a section's target, and fills each argument that it leaves open from `facts`."""
-    factory = _factory(section)
-    signature = inspect.signature(factory)
-    known = {k: v for k, v in facts.items() if k in signature.parameters and section.get(k) is None}
-    try:
-        signature.bind(**known, **given)
-    except TypeError as error:
-        offered = ", ".join(facts) or "nothing"
-        raise Refused(
-            f"{name}: {error}. Set it in the config; the data offers {offered}."
-        ) from None
-    return factory(**known, **given)
+def components(
+    config: Config, data: Data, device: torch.device, saved: Mapping[str, Any] | None
+) -> Components:
+    """The components of a new run, or of the one in the checkpoint `saved`."""
+    trainer, own_plan = schema.trainer(config), plan(config, device)
+    size = data.splits["train"].size
+    epoch = STREAM_VAL_EVERY if size is None else size // own_plan.batch_size
+    total = trainer.max_steps or (trainer.max_epochs or 0) * epoch
+
+    if saved:
+        own_task = task(config, data.info, device, restoring=True)
+    else:
+        own_task = new_task(config, data, device)
+    optimizer = _partial(config["optimizer"])
+    schedule = _bound("schedule", config["schedule"], {})()
+    strategy = DDP(trainer, own_plan)
+    train_step = TrainStep(own_task, optimizer, schedule, trainer, strategy, own_plan, total)
+    dtype = precision.dtype(trainer, device)
+    splits = validation_splits(data)
+    validator = Validator(splits, trainer.val_every or epoch, total, own_plan, dtype)
+    state = _state(config, train_step, validates=bool(splits))
+
+    if saved:
+        train_step.load_state_dict(saved)
+        train_step.metrics.restore(saved["window"])
+        state.load_state_dict(saved)
+        train_step.set_rates(state.step - 1)  # that step may still have to be logged
+    own_callbacks = callbacks(config, data.info)
+    return Components(
+        trainer, data, own_plan, own_task, train_step, own_callbacks, validator, state
+    )
+
+
+def _state(config: Config, train_step: TrainStep, validates: bool) -> State:
+    checkpoint, stop = schema.checkpoint(config), schema.early_stop(config)
+    assert checkpoint.monitor and checkpoint.mode  # the checks have filled them in
+    state = State(train_step.total, goal=None, keep=checkpoint.keep)
+    state.schedules = [phase.schedule for phase in train_step.phases.values()]
+    if validates:
+        state.goal = Goal(checkpoint.monitor, checkpoint.mode)
+    if stop is not None:
+        state.early_stop = Patience(Goal(stop.monitor, stop.mode), stop.patience, stop.min_delta)
+    return state
+
+
+# ---- Data
 
 
 def data(config: Config, trained_on: Mapping[str, Any] | None = None) -> Data:
     """`trained_on` is a checkpoint's `Data.info`, for data that has to match its model."""
     seeding.seed_all("data")  # not the run's seed: all runs must get the same splits
     section = {key: value for key, value in config["data"].items() if key not in PLAN_KEYS}
-    made = _make("data", section, {"trained_on": trained_on})
-    made = from_datasets(made) if isinstance(made, Dataset) else made
-    if not isinstance(made, Data):
-        raise Refused(f"data._target_ must give a Data or a Dataset, not a {type(made).__name__}.")
+    made = _bound("data", section, {"trained_on": trained_on})()
+    if isinstance(made, Dataset):
+        made = from_datasets(made)
+    return _expect("data", made, Data, "a Data or a Dataset")
+
+
+def training_data(config: Config) -> Data:
+    made = data(config)
+    for name in ("train", *validation_splits(made)):
+        if name not in made.splits or made.splits[name].size == 0:
+            raise Refused(f"The data has no {name} samples. Add some, or check data.root.")
+    size, batch_size = made.splits["train"].size, config["data"]["batch_size"]
+    if size is not None and size < batch_size:
+        raise Refused(
+            f"The training set has {size} samples, fewer than one batch of {batch_size}. "
+            f"Set data.batch_size={size} or less."
+        )
+    if size is None and config["trainer"]["max_steps"] is None:
+        raise Refused("A stream has no epochs. Set trainer.max_steps.")
+    if config["trainer"]["overfit"]:
+        return one_batch(made, batch_size)
     return made
-
-
-def task(
-    config: Config,
-    info: Mapping[str, Any],
-    device: torch.device,
-    *,
-    restoring: bool = False,
-    initialise: Callable[[nn.Module], None] = lambda model: None,
-) -> Task:
-    """`restoring` tells a model that a checkpoint follows, so it need not fetch any weights."""
-    seeding.seed_all("model", config["seed"], device=device)
-    facts = {**info, "restoring": restoring}
-    model = _make("model", config["model"], facts)
-    initialise(model)
-    made = _make("task", config["task"], facts, model=model)
-    if not isinstance(made, Task):
-        raise Refused(f"task._target_ must give a Task, not a {type(made).__name__}.")
-    if config["trainer"]["sync_batchnorm"] and distributed.world_size() > 1:
-        nn.SyncBatchNorm.convert_sync_batchnorm(made)
-    return made.to(device)
 
 
 def plan(config: Config, device: torch.device) -> Plan:
@@ -96,46 +146,109 @@ def plan(config: Config, device: torch.device) -> Plan:
     )
 
 
-def lone_plan(config: Config, device: torch.device) -> Plan:
+def single_process_plan(config: Config, device: torch.device) -> Plan:
     """For reading data in this process alone."""
     return replace(plan(config, device), rank=0, world_size=1, num_workers=0)
 
 
-def precision(config: Config, device: torch.device) -> str:
-    if config["trainer"]["precision"] != "auto":
-        return config["trainer"]["precision"]
-    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bf16" if native_bf16 else "fp32"
+# ---- The model and the task
 
 
-def dtype(config: Config, device: torch.device) -> torch.dtype:
-    return DTYPES[precision(config, device)]
+def task(
+    config: Config,
+    info: Mapping[str, Any],
+    device: torch.device,
+    *,
+    restoring: bool = False,
+    init_from: str | None = None,
+) -> Task:
+    """`restoring` tells a model that a checkpoint follows, so it need not fetch any weights."""
+    seeding.seed_all("model", config["seed"], device=device)
+    facts = {**info, "restoring": restoring}
+    model = _bound("model", config["model"], facts)()
+    if init_from:
+        _load_what_fits(model, init_from)
+    made = _bound("task", config["task"], facts, model=model)()
+    return _expect("task", made, Task, "a Task").to(device)
 
 
-def train_step(config: Config, task: Task, total: int, plan: Plan) -> TrainStep:
-    trainer, cuda = config["trainer"], plan.device.type == "cuda"
-    graph = trainer["cuda_graph"]
-    if graph == "auto":  # on only where the CUDA tests have passed: see docs/performance.md
-        graph = cuda and plan.world_size == 1
-    if graph and not cuda:
-        say("The step runs eagerly, not as a CUDA graph, because it runs on the CPU.")
-    settings = Settings(
-        dtype=dtype(config, plan.device),
-        clip_norm=trainer["clip_norm"],
-        compile=trainer["compile"],
-        cuda_graph=graph and cuda,
-        find_unused_parameters=trainer["find_unused_parameters"],
-    )
-    schedule = _make("schedule", config["schedule"], {})
-    return TrainStep(task, _factory(config["optimizer"]), schedule, total, plan, settings)
+def new_task(config: Config, data: Data, device: torch.device) -> Task:
+    return task(config, data.info, device, init_from=config["init_from"])
 
 
-def state(config: Config, train_step: TrainStep) -> State:
-    checkpoint, stop = config["checkpoint"], config.get("early_stop")
-    patience = Patience(_goal(stop), stop["patience"], stop["min_delta"]) if stop else None
-    schedules = [update.schedule for update in train_step.updates.values()]
-    return State(_goal(checkpoint), checkpoint["keep"], patience, schedules)
+def _load_what_fits(model: nn.Module, source: str) -> None:
+    path = find_checkpoint(source)
+    saved = checkpoint_file.read(path)["model"]
+    problems = weights.misfits(model.state_dict(), saved)
+    fitting = {name: value for name, value in saved.items() if name not in problems}
+    listed = first_few(list(problems.values()))
+    if not any(name in fitting for name, _ in model.named_parameters()):
+        raise Refused(f"init_from: no weight in {path} fits this model:{listed}")
+    model.load_state_dict(fitting, strict=False)
+    say(f"Starting from {len(fitting)} tensors of {path}.")
+    if problems:
+        warn(f"These do not fit, so they keep their initial values:{listed}")
 
 
-def _goal(section: Mapping[str, Any]) -> Goal:
-    return Goal(section["monitor"], section["mode"])
+# ---- Callbacks and the tracker
+
+
+def callbacks(config: Config, info: Mapping[str, Any]) -> Callbacks:
+    configured = {}
+    for name, section in schema.callbacks(config).items():
+        key, arguments = f"callbacks.{name}", {k: v for k, v in section.items() if k != "every"}
+        # What a constructor draws, such as fixed noise for samples, is the same after a resume.
+        seeding.seed_all("callback", config["seed"], name)
+        made = _expect(key, _bound(key, arguments, info)(), Callback, "a Callback")
+        if getattr(made.on_step, "__func__", None) is Callback.on_step:
+            raise Refused(f"{key}: {type(made).__name__} needs an on_step(task, step) method.")
+        configured[name] = made, section["every"]
+    return Callbacks(configured)
+
+
+def tracker(config: Config, run_dir: Path, run_id: str, step: int) -> Callable[[], Logger] | None:
+    """A function that opens the logger of the `logger` section, for a launch from `step` on."""
+    section = config["logger"]
+    if "_target_" in section:
+        facts = {"run_dir": run_dir, "run_id": run_id, "config": resolve(as_node(config))}
+        make = _bound("logger", section, facts)
+        return lambda: _expect("logger", make(), Logger, "a Logger")
+    built_in: dict[str, Callable[[], Logger] | None] = {
+        "wandb": partial(Wandb, run_dir, run_id, config),
+        "tensorboard": partial(TensorBoard, run_dir, step + 1),
+        "none": None,
+    }
+    if section["kind"] not in built_in:
+        raise Refused(f"There is no logger of kind {section['kind']}. Use logger._target_.")
+    return built_in[section["kind"]]
+
+
+# ---- Sections with a `_target_`
+
+
+def _partial(section: Mapping[str, Any]) -> Any:
+    try:
+        return instantiate(as_node(section), _partial_=True, _convert_="all")
+    except InstantiationException as error:  # the user's own error is the one to show
+        raise error.__cause__ or error from None
+
+
+def _bound(
+    key: str, section: Mapping[str, Any], facts: Mapping[str, Any], **given: Any
+) -> Callable[[], Any]:
+    """A section's target, ready to call. Arguments that it leaves open come from `facts`."""
+    target = _partial(section)
+    signature = inspect.signature(target)
+    known = {k: v for k, v in facts.items() if k in signature.parameters and section.get(k) is None}
+    try:
+        signature.bind(**known, **given)
+    except TypeError as error:
+        offered = f" Only these are filled in for you: {', '.join(facts)}." if facts else ""
+        raise Refused(f"{key}: {error}. Set it in the config.{offered}") from None
+    return partial(target, **known, **given)
+
+
+def _expect(key: str, made: Any, kind: type, wanted: str) -> Any:
+    if not isinstance(made, kind):
+        raise Refused(f"{key}._target_ must give {wanted}, not a {type(made).__name__}.")
+    return made

@@ -1,1 +1,1 @@
-"""What is learnt. A task says what to minimise and what to measure."""
+"""Losses and metrics. To write a task, copy the nearest one: see docs/extending.md."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..utils.logging.media import Table
+from instep import Table
 
 MATRIX_LIMIT = 100  # classes; past it, the table lists the commonest mistakes
 MISTAKES = 1000

@@ -1,16 +1,14 @@
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
-from ..engine.data import Batch
-from ..engine.task import Outputs, Phase, Task
-from ..utils.errors import Refused
-from ..utils.metrics import Mean, Rows
-from ..utils.rules import Fraction, NotNegative
+from instep import Batch, Mean, Outputs, Phase, Refused, Rows, Task
+
 from .class_scores import class_names, confusion_table, macro_f1
 
 
@@ -21,9 +19,9 @@ class Classify(Task):
         self,
         model: nn.Module,
         classes: list[str] | None = None,
-        label_smoothing: Fraction = 0.0,
-        ema: Fraction | None = None,
-        backbone_lr_scale: NotNegative = 1.0,
+        label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        ema: Annotated[float, Field(ge=0, lt=1)] | None = None,
+        backbone_lr_scale: NonNegativeFloat = 1.0,
     ) -> None:
         super().__init__(model)
         self.classes, self.label_smoothing, self.ema = classes, label_smoothing, ema

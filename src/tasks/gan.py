@@ -5,10 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.data import Batch
-from ..engine.task import Outputs, Phase, Task
-from ..utils.logging.media import Image
-from ..utils.metrics import Mean, Rows
+from instep import Batch, Image, Mean, Outputs, Phase, Rows, Task
 
 GRID = 8
 

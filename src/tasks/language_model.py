@@ -3,20 +3,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
-from ..engine.data import Batch
-from ..engine.task import Outputs, Phase, Task
-from ..utils.logging.media import Text
-from ..utils.metrics import Mean, Rows
-from ..utils.rules import Index
+from instep import Batch, Mean, Outputs, Phase, Rows, Task, Text
 
 
 class LanguageModel(Task):
     """Predicts the next token. A negative target is padding, so the loss is a mean over tokens."""
 
     def __init__(
-        self, model: nn.Module, vocabulary: str, context: int, sample_length: Index = 200
+        self, model: nn.Module, vocabulary: str, context: int, sample_length: NonNegativeInt = 200
     ) -> None:
         super().__init__(model)
         self.vocabulary, self.context, self.sample_length = vocabulary, context, sample_length

@@ -3,13 +3,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..engine.data import Batch
-from ..engine.task import Outputs, Task
-from ..utils.distributed import gather
-from ..utils.metrics import Mean, Rows
-from ..utils.rules import Count, Positive
+from instep import Batch, Mean, Outputs, Rows, Task, gather
+
 from .class_scores import class_names
 from .embedding_scores import k_means, neighbours, nmi
 
@@ -20,8 +18,8 @@ class Retrieval(Task):
     def __init__(
         self,
         model: nn.Module,
-        ks: list[Count],
-        temperature: Positive = 0.1,
+        ks: list[PositiveInt],
+        temperature: PositiveFloat = 0.1,
         classes: list[str] | None = None,
     ) -> None:
         super().__init__(model)

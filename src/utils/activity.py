@@ -12,11 +12,13 @@ from pathlib import Path
 class Activity:
     step: int = 0  # the training step under way
     batches: int = 0  # evaluation batches done, as a sign of life
-    slow_work: str = ""  # honest work that may outlast trainer.timeout
+    slow_work: str = ""  # work that is only slow, and may outlast trainer.timeout
     stacks: Path | None = None  # a shared folder, where a frozen rank leaves its stack
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
+# Global, so that the engine and the loaders can mark their work without being handed an object,
+# and the watchdog's thread can read it while the main thread is blocked. Each job resets it.
 current = Activity()
 
 

@@ -119,7 +119,7 @@ def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError):
         raise Refused(
-            f"{path} holds more than tensors and plain values, so it stays shut."
+            f"{path} holds more than tensors and plain values, so it was not loaded."
         ) from None
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         raise Refused(f"{path} is not a checkpoint of this project: it has no format version.")

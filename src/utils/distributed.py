@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import activity
+from . import activity, torch_private
 from .errors import Refused, as_failure, pack, unpack
 
 T = TypeVar("T")
@@ -27,10 +27,12 @@ class _Groups:
     gradients: Any = None
     control: Any = None
     alone: bool = False  # in evaluation and rank-0 work, where no other rank keeps pace
-    accumulating: bool = False
-    gathers: int = 0
+    accumulating: bool = False  # in a step whose batch comes in several pieces
+    gathers: int = 0  # calls of `gather` that communicated; a CUDA graph cannot replay them
 
 
+# Global, as torch's own default group is: a task calls `gather` with no object of ours at hand.
+# `connect` sets the groups once, and they serve every later run in this process.
 groups = _Groups()
 
 
@@ -64,14 +66,8 @@ def collectives_entered() -> list[int]:
     """How many collectives this rank has entered: the task's, decisions, gradient syncs."""
     if not connected():
         return [0, 0, 0]
-    all_groups: list[Any] = [dist.group.WORLD, groups.control, groups.gradients]
-    return [
-        sum(
-            group._get_backend(device)._get_sequence_number_for_group()
-            for device in group._device_types
-        )
-        for group in all_groups
-    ]
+    all_groups = (dist.group.WORLD, groups.control, groups.gradients)
+    return [torch_private.collectives_entered(group) for group in all_groups]
 
 
 def barrier() -> None:
@@ -124,11 +120,12 @@ def on_rank_zero(work: str, function: Callable[[], T]) -> T:
 def broadcast(tensors: Sequence[Tensor]) -> None:
     """Overwrites `tensors` with rank 0's."""
     if connected() and tensors:
-        dist._broadcast_coalesced(groups.gradients, list(tensors), 256 * 2**20, 0)
+        torch_private.broadcast_coalesced(groups.gradients, tensors)
 
 
 @contextmanager
 def alone() -> Iterator[None]:
+    """Inside, `gather` does not communicate."""
     before, groups.alone = groups.alone, True
     try:
         yield
@@ -138,6 +135,7 @@ def alone() -> Iterator[None]:
 
 @contextmanager
 def accumulating(in_force: bool) -> Iterator[None]:
+    """Inside, `gather` is refused: it would see only a piece of the batch."""
     groups.accumulating = in_force
     try:
         yield
@@ -166,6 +164,7 @@ def gather(tensor: Tensor) -> Tensor:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        # all_gather needs tensors of one size, so the ranks share their sizes, and then pad.
         counts = torch.zeros(world_size(), dtype=torch.int64)
         counts[rank()] = len(tensor)
         dist.all_reduce(counts)

@@ -1,4 +1,4 @@
-"""The three ways in which a job ends short, and how an exception is shown to the user."""
+"""The three ways in which a job can fail, and how an exception is shown to the user."""
 
 import difflib
 import signal
@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .project import SOURCE
+
+_MACHINERY = ("engine/", "runner/", "utils/", "api.py", "bootstrap.py", "eval.py", "train.py")
 
 
 class Refused(Exception):
@@ -65,16 +67,16 @@ def as_failure(error: BaseException, where: str) -> Failure:
     return RunFailed(f"{where} failed:\n{frames}{message}", details)
 
 
-def own_frames(stack: Iterable[traceback.FrameSummary]) -> str:
-    """The frames in code that a researcher edits, or the innermost ones if there are none."""
+def own_frames(stack: Iterable[traceback.FrameSummary], fallback: int = 3) -> str:
+    """The frames in code that a researcher edits, or the `fallback` innermost if there are none."""
     frames = list(stack)
     own = [frame for frame in frames if _is_edited(Path(frame.filename))]
-    return "".join(traceback.format_list(own or frames[-3:]))
+    return "".join(traceback.format_list(own or frames[max(len(frames) - fallback, 0) :]))
 
 
 def _is_edited(file: Path) -> bool:
     if file.is_relative_to(SOURCE):
-        return file.relative_to(SOURCE).parts[0] in ("tasks", "models", "data")
+        return not file.relative_to(SOURCE).as_posix().startswith(_MACHINERY)
     libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib"))
     return not (any(map(file.is_relative_to, libraries)) or file.name.startswith("<frozen"))
 

@@ -38,6 +38,7 @@ class Mean:
         return Mean((values.float() if half else values).sum(), values.numel())
 
     def detach(self) -> "Mean":
+        """The same mean, without its gradient."""
         count = self.count.detach() if isinstance(self.count, Tensor) else self.count
         return Mean(self.total.detach(), count)
 
@@ -50,7 +51,7 @@ class Rows:
 
 
 class MetricAccumulator:
-    """Adds up `Mean`s. They stay on their device until `drain` fetches many at once."""
+    """Adds up `Mean`s. They stay on their device until `fetch` reads many at once."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, list[tuple[int, Mean]]] = defaultdict(list)
@@ -60,8 +61,8 @@ class MetricAccumulator:
         for name, mean in means.items():
             self._waiting[name].append((step, mean))
 
-    def drain(self) -> float:
-        """Returns the first step at which a loss was not finite, or infinity."""
+    def fetch(self) -> float:
+        """Waits for the device. Returns the first step whose loss was not finite, or infinity."""
         first_bad = math.inf
         for name, entries in self._waiting.items():
             totals = _numbers([mean.total for _, mean in entries])
@@ -75,9 +76,9 @@ class MetricAccumulator:
         self._waiting.clear()
         return first_bad
 
-    def sums(self) -> Sums:
-        """The sums over all ranks. They add in rank order, so every rank gets the same bits."""
-        self.drain()
+    def all_gather_sums(self) -> Sums:
+        """A collective: all ranks' sums, added in rank order so that each gets the same bits."""
+        self.fetch()
         merged: Sums = {}
         for sums in distributed.all_gather_object(self._sums):
             for name, (total, count) in sums.items():
@@ -85,12 +86,13 @@ class MetricAccumulator:
                 merged[name] = [so_far[0] + total, so_far[1] + count]
         return merged
 
-    def reduce(self) -> dict[str, float]:
-        """The means over all ranks since the last call."""
-        sums, self._sums = self.sums(), {}
+    def all_reduce(self) -> dict[str, float]:
+        """A collective: the means over all ranks since the last call."""
+        sums, self._sums = self.all_gather_sums(), {}
         return {name: total / count for name, (total, count) in sums.items() if count}
 
     def restore(self, sums: Sums) -> None:
+        """Takes the sums of all ranks. Only rank 0 keeps them, so that they count once."""
         self._sums = sums if distributed.rank() == 0 else {}
 
 

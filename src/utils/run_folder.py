@@ -82,8 +82,13 @@ class RunFolder:
     def saved(self) -> list[Path]:
         return sorted(self.checkpoints.glob("*.pt"))
 
+    def stamp(self) -> list[int]:
+        """Changes when a run starts, saves or ends here."""
+        paths = (self.record, self.summary, self.checkpoints)
+        return [path.stat().st_mtime_ns if path.exists() else 0 for path in paths]
+
     def lock(self) -> None:
-        """Claims the folder. The system drops the lock when the process dies, however it dies."""
+        """Locks the folder. The system drops the lock when the process dies, however it dies."""
         self._lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o666)
         if _is_taken(self._lock, os.F_TLOCK):
             self.unlock()

@@ -1,4 +1,8 @@
-"""Turns Ctrl-C, SIGTERM, SIGUSR1 and a closed terminal into a flag that the loop reads."""
+"""Turns Ctrl-C, SIGTERM, SIGUSR1 and a closed terminal into a flag that the loop reads.
+
+Inside `listening`, a signal only sets the flag, so that the loop can save first. Where there is
+nothing to save, `interruptible` lets it raise at once. A second Ctrl-C always raises.
+"""
 
 import os
 import signal
@@ -18,10 +22,12 @@ TIDY_SECONDS = 3.0  # after a second Ctrl-C, in which a third does not break the
 @dataclass
 class StopRequest:
     number: int = 0  # the signal, or 0
-    deferred: bool = False  # there is work to save, so a signal only raises the flag
+    interruptible: bool = False
     ctrl_c_at: float | None = None
 
 
+# Global, because a process has one set of signal handlers. The handler and the watchdog write it,
+# and the loop reads it. `listening` resets it.
 stop = StopRequest()
 
 
@@ -34,7 +40,7 @@ def _on_signal(number: int, _frame: object) -> None:
     stop.number = stop.number or number
     if insisting:
         stop.ctrl_c_at = now + TIDY_SECONDS
-    if insisting or (first and not stop.deferred):
+    if insisting or (first and stop.interruptible):
         raise Interrupted(stop.number)
 
 
@@ -47,8 +53,8 @@ def handled() -> list[signal.Signals]:
 
 @contextmanager
 def listening() -> Iterator[None]:
-    """Inside, a stop signal raises `Interrupted`, unless it is deferred."""
-    stop.number, stop.deferred, stop.ctrl_c_at = 0, False, None
+    """Inside, a stop signal sets `stop.number`. The old handlers come back afterwards."""
+    stop.number, stop.interruptible, stop.ctrl_c_at = 0, False, None
     before = {number: signal.signal(number, _on_signal) for number in handled()}
     try:
         yield
@@ -57,13 +63,19 @@ def listening() -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def defer() -> None:
-    """From here on a signal waits for the caller. A second Ctrl-C still ends at once."""
-    stop.deferred = True
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Inside, a stop signal raises `Interrupted`. So does one that came before."""
+    before = stop.interruptible
+    try:
+        stop.interruptible = True
+        raise_if_stopped()
+        yield
+    finally:
+        stop.interruptible = before
 
 
-def stop_deferring() -> None:
-    stop.deferred = False
+def raise_if_stopped() -> None:
     if stop.number:
         raise Interrupted(stop.number)
 

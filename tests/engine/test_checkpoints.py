@@ -1,11 +1,14 @@
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
 
-from instep import fit, load_config
-from tests.helpers import CONF, assert_same_run, checkpoint, fit_tiny, summary
+from instep import RunFailed, fit, load_config
+from instep.utils import checkpoint_file
+from tests import kit
+from tests.helpers import CONF, assert_same_run, checkpoint, fit_tiny, read_notes, summary
 
 
 def test_a_kill_in_the_middle_of_a_save_keeps_the_one_before(tiny, unbroken):
@@ -67,12 +70,88 @@ def test_the_clock_saves_between_validations(inject):
 
 
 def test_a_checkpoint_holds_the_models_plain_state_dict():
-    from tests.kit import Net
-
     run = fit_tiny("run")
     saved = checkpoint("run", "best.pt")
     assert (saved["format"], saved["step"]) == (1, run.summary["best"]["step"])
     assert saved["config"]["data"]["_target_"] == "${pkg:data.datasets.from_datasets}"
-    assert list(saved["model"]) == list(Net().state_dict())
+    assert list(saved["model"]) == list(kit.Net().state_dict())
     assert checkpoint("run")["step"] == 60 > saved["step"]
     assert len(list(Path("run/checkpoints").glob("step_*"))) == 2
+
+
+def step_files(folder):
+    return [int(path.stem[5:]) for path in sorted(Path(folder, "checkpoints").glob("step_*.pt"))]
+
+
+@pytest.mark.slow
+def test_keep_every_keeps_its_steps_for_good_beside_the_best(inject, unbroken):
+    inject(what="raise", step=38)
+    with pytest.raises(RunFailed, match="own mistake"):
+        fit_tiny("run", "checkpoint.keep_every=9")
+    inject()
+    fit(load_config(["resume=run", "checkpoint.keep_every=25"], CONF))
+    assert step_files("run") == sorted({9, 18, 27, 36, 50, *step_files(unbroken(1))})
+    assert [checkpoint("run", f"step_{n:08d}.pt")["step"] for n in (9, 36, 50)] == [9, 36, 50]
+    assert_same_run("run", unbroken(1))
+
+
+@pytest.mark.slow
+def test_a_kept_step_serves_a_resume_when_all_newer_files_are_damaged(inject, capsys):
+    settings = ["checkpoint.keep_every=4", "trainer.val_every=60"]
+    fit_tiny("unbroken", *settings)
+    inject(what="raise", step=15)
+    with pytest.raises(RunFailed, match="own mistake"):
+        fit_tiny("run", *settings)
+    for name in ("last.pt", "previous.pt"):  # steps 14 and 12
+        cut_short(Path("run/checkpoints", name))
+    inject()
+    fit_tiny("run", *settings)
+    assert "Resuming at step 8," in capsys.readouterr().out
+    assert step_files("run") == list(range(4, 61, 4))
+    assert_same_run("run", "unbroken")
+
+
+class SeesFilesLate(kit.Scripted):
+    """On rank 1, last.pt stays the old file for a while, as it may on a network file system."""
+
+    def __init__(self, model, looks):
+        super().__init__(model)
+        self.looks, self.stale_for = looks, 0
+        if kit.rank() == 1:
+            SeesFilesLate.current = self
+            checkpoint_file.seal_of = SeesFilesLate.seal_of
+
+    @staticmethod
+    def seal_of(path, real=checkpoint_file.seal_of):
+        task = SeesFilesLate.current
+        if task.stale_for > 0:
+            task.stale_for -= 1
+            return b"the file before"
+        kit.note("saw", step=int(task.steps_done), at=time.monotonic())
+        return real(path)
+
+    def loss(self, batch):
+        kit.note("went on", step=int(self.steps_done), at=time.monotonic())
+        self.stale_for = self.looks
+        return super().loss(batch)
+
+
+@pytest.fixture
+def late(on_ranks):
+    task = ["experiment=tiny", f"task._target_={__name__}.SeesFilesLate", "trainer.max_steps=9"]
+    never = [*task, "+task.looks=1000000", "trainer.timeout=3s"]
+    return on_ranks("barrier", 2, {"late": [*task, "+task.looks=6"], "never": never})
+
+
+def test_no_rank_goes_on_until_every_rank_sees_the_new_checkpoint(late):
+    saw = {note["step"]: note["at"] for note in read_notes(late / "late-notes", "saw")}
+    went_on = [note for note in read_notes(late / "late-notes", "went on") if note["step"] == 7]
+    assert sorted(note["rank"] for note in went_on) == [0, 1]
+    assert all(note["at"] > saw[7] for note in went_on)
+    assert summary(late / "late")["status"] == "finished"
+
+
+def test_a_rank_that_never_sees_the_checkpoint_fails_the_run_and_is_named(late):
+    errors = [note["error"] for note in read_notes(late / "never-notes", "result")]
+    assert len(errors) == 2 and all("Ranks [1] cannot open the new" in each for each in errors)
+    assert max(note["step"] for note in read_notes(late / "never-notes", "seen")) == 7

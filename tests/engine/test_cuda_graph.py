@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from instep import Mean, Task, evaluate, fit, load_config
+from instep import Callback, Mean, Task, evaluate, fit, load_config
 from instep.tasks.classify import Classify
 from tests import ROOT
 from tests.helpers import (
@@ -19,6 +19,7 @@ from tests.helpers import (
     checkpoint,
     free_port,
     largest_gap,
+    scores_on,
     summary,
 )
 
@@ -45,6 +46,8 @@ WORK = {
     "accumulation": ["trainer.accumulate=3", "data.batch_size=127", "trainer.clip_norm=0.5"],
     "plateau": ["schedule=plateau", "schedule.patience=1", "schedule.min_delta=9"],
     "EMA": ["task.ema=0.9"],
+    "a callback": ["callbacks=histograms", "callbacks.histograms.every=7"],
+    "a callback that prunes": [f"+callbacks.prune={{_target_:{__name__}.Prune,every:7}}"],
     "ResNet": ["model=resnet18", "task.backbone_lr_scale=0.1"],
     "a DataLoader": LOADER,
     "batches of two shapes": [
@@ -79,6 +82,19 @@ class Cropping:
     def __call__(self, samples):
         images, labels = torch.utils.data.default_collate(samples)
         return images[..., :12] if labels[0] == 0 else images, labels
+
+
+class Prune(Callback):
+    def on_step(self, task, step):
+        task.model.head.weight[0] = 0
+        return {"noise": torch.rand((), device=task.steps_done.device)}
+
+
+class LessDropout(Callback):
+    def on_step(self, task, step):
+        for module in task.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p /= 2
 
 
 class Unreplayable(Task):
@@ -121,7 +137,8 @@ def train(folder, *overrides):
 @pytest.mark.parametrize("work", WORK)
 def test_the_graph_gives_the_bits_of_the_eager_step(work, capsys):
     train("graph", *WORK[work])
-    assert "replays as one CUDA graph" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "replays as one CUDA graph" in shown and "runs eagerly" not in shown
     train("eager", *WORK[work], "trainer.cuda_graph=false")
     assert "CUDA graph" not in capsys.readouterr().out
     assert_same_run("graph", "eager")
@@ -152,6 +169,14 @@ def test_a_task_that_cannot_be_captured_runs_eagerly_and_says_why(habit, why, ca
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "CUDA graph" in line]
     assert "runs eagerly" in line and why in line
     train("eager", *task, "trainer.cuda_graph=false")
+    assert_same_run("auto", "eager")
+
+
+def test_a_callback_that_changes_a_python_attribute_ends_the_graph_and_says_so(capsys):
+    callback = f"+callbacks.less={{_target_:{__name__}.LessDropout,every:7}}"
+    train("auto", callback)
+    assert "the callback less changed Dropout.p in Python" in capsys.readouterr().out
+    train("eager", callback, "trainer.cuda_graph=false")
     assert_same_run("auto", "eager")
 
 
@@ -206,7 +231,7 @@ def test_a_compiled_graph_gives_the_bits_of_the_compiled_step():
 
 def test_evaluation_gives_the_runs_own_scores():
     run = train("run", "task.ema=0.9")
-    assert evaluate(run, ["trainer.gpus=1"]).metrics.items() <= run.metrics.items()
+    assert evaluate(run, ["trainer.gpus=1"]).metrics == scores_on("test", run.metrics)
 
 
 def test_more_ranks_than_gpus_are_refused(start):
@@ -235,7 +260,7 @@ def test_two_nccl_ranks_match_one_process_and_their_graph_the_eager_step(start, 
     plain = [*BASE, "model=mlp", "optimizer=sgd", "trainer.precision=fp32", "data.batch_size=127"]
     kinds = {
         name: [*BASE, *WORK[name]]
-        for name in ("accumulation", "fp16 and SGD", "EMA", "gan", "shakespeare")
+        for name in ("accumulation", "fp16 and SGD", "EMA", "a callback", "gan", "shakespeare")
         if name in WORK
     }
     kinds["synced"] = [

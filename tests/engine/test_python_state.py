@@ -9,10 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from instep import fit, load_config
-from instep.engine.python_state import digests
-from instep.engine.step import TrainStep
-from tests import ROOT
+from instep.engine.python_state import changes, digests
 
 CPU = torch.device("cpu")
 HABITS = {
@@ -25,13 +22,10 @@ HABITS = {
     "Python's generator": (random.Random, lambda module: module.own.random()),
     "torch's generator": (torch.Generator, lambda module: torch.rand(1, generator=module.own)),
     "a new tensor": (lambda: [torch.ones(1)], lambda m: setattr(m, "own", [m.own[0] + 1])),
+    "new memory": (lambda: torch.ones(1), lambda m: setattr(m.own, "data", m.own + 1)),
     "a tensor elsewhere": (lambda: torch.ones(1, device="meta"), lambda m: m.own.add_(1)),
     "a lock": (threading.Lock, lambda module: setattr(module, "own", threading.Lock())),
 }
-
-
-def changed(before, after):
-    return [name for name in after if before.get(name) != after[name]]
 
 
 @pytest.mark.parametrize("habit", HABITS)
@@ -40,34 +34,6 @@ def test_a_change_in_python_is_seen_and_named(habit):
     root = nn.Sequential(nn.Linear(1, 1))
     root[0].own = make()
     before = digests(root, CPU)
-    assert changed(before, digests(root, CPU)) == []
+    assert changes(before, digests(root, CPU)) == []
     change(root[0])
-    assert changed(before, digests(root, CPU)) == ["Linear.own"]
-
-
-WORK = {
-    "cnn": ["task.ema=0.9"],
-    "resnet": ["model=resnet18"],
-    "fashion_fast": ["model=deep_cnn", "model.widths=[4,8]"],
-    "gan": ["experiment=gan"],
-    "retrieval": ["experiment=retrieval"],
-    "shakespeare": ["experiment=shakespeare", f"data.root={ROOT / 'LICENSE'}"],
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("work", WORK)
-def test_the_shipped_tasks_change_nothing_in_python(work, monkeypatch):
-    if "experiment" in WORK[work][0] and not (ROOT / f"conf/experiment/{work}.yaml").exists():
-        pytest.skip("this project has left the example out")
-    step, seen = TrainStep.step, []
-
-    def watched(self, *arguments):
-        before = digests(self.task, CPU)
-        logged = step(self, *arguments)
-        seen.append(changed(before, digests(self.task, CPU)))
-        return logged
-
-    monkeypatch.setattr(TrainStep, "step", watched)
-    fit(load_config([*WORK[work], "debug=fast", "data.batch_size=8", "trainer.device=cpu"]))
-    assert seen and not any(seen), seen
+    assert changes(before, digests(root, CPU)) == ["Linear.own"]

@@ -50,7 +50,7 @@ def test_the_order_follows_from_the_seed_and_the_step(batch, spare, start, seed)
 
 @given(scores, modes, st.integers(1, 4))
 def test_the_kept_steps_are_the_best_and_the_earliest(values, mode, keep):
-    state = State(Goal("m", mode), keep)
+    state = State(99, Goal("m", mode), keep)
     for state.step, value in enumerate(values, 1):
         state.record({"m": value})
     finite = [(v if mode == "min" else -v, step) for step, v in enumerate(values, 1) if v == v]
@@ -70,7 +70,7 @@ def test_early_stopping_counts_validations_and_survives_a_resume(
             break
 
     def fresh():
-        return State(Goal("m", mode), 1, Patience(Goal("m", mode), limit, delta))
+        return State(99, Goal("m", mode), 1, Patience(Goal("m", mode), limit, delta))
 
     state, stopped = fresh(), None
     for step, value in enumerate(values, 1):
@@ -79,7 +79,7 @@ def test_early_stopping_counts_validations_and_survives_a_resume(
             state.load_state_dict(saved)
         state.step = step
         state.record({"m": value})
-        if state.outcome(total=99):
+        if state.outcome:
             stopped = step
             break
     assert stopped == expected

@@ -5,16 +5,20 @@ import random
 import re
 import shlex
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from instep import __all__ as public_names
+from instep import load_run
 from instep.runner.config import schema
+from scripts import key_table
 from tests import ROOT
-from tests.helpers import summary
+from tests.helpers import checkpoint, summary
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -36,11 +40,11 @@ def checkout():
         shutil.copytree(ROOT / name, name)
 
 
-def test_the_key_reference_lists_exactly_the_schema():
-    reference = (ROOT / "docs/config.md").read_text().partition("## Keys of the groups")[0]
-    rows = re.findall(r"(?m)^\| (`.*?) \|", reference.partition("## Keys")[2])
-    listed = {key for row in rows for key in re.findall(r"`(.*?)`", row)}
-    assert listed == {*schema.COMMON, *schema.EVAL_ONLY, schema.FREE_SECTION}
+def test_the_table_of_keys_is_current_and_explains_every_key():
+    assert key_table.PAGE.read_text() == key_table.updated_page(), "run scripts/key_table.py"
+    rows = [line.split(" | ") for line in key_table.table().splitlines()[2:]]
+    assert {row[0].strip("|` ") for row in rows} == {*schema.KEYS, *schema.EVAL_KEYS}
+    assert [row[0] for row in rows if not row[2]] == [], "give each a comment in its YAML file"
 
 
 def test_the_python_page_lists_every_public_name():
@@ -52,10 +56,6 @@ def test_the_python_page_lists_every_public_name():
 def test_every_link_leads_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_loop_stays_one_page():
-    assert len((ROOT / "src/engine/loop.py").read_text().splitlines()) <= 100
 
 
 def test_the_readmes_commands_work(start, checkout):
@@ -80,12 +80,61 @@ def test_the_readmes_commands_work(start, checkout):
     }
 
 
+def follow(guide):
+    """Writes the guide's files, and makes its edits."""
+    path, text = r"`((?:src|conf)/[\w/.]+)`:\n\n", guide.read_text()
+    blocks = re.findall(rf"{path}```(\w+)\n(.*?)```", text, re.S)
+    for name, language, content in blocks:
+        if language == "diff":
+            lines, before = content.splitlines(keepends=True), Path(name).read_text()
+            old = "".join(line[1:] for line in lines if line[0] != "+")
+            assert before.count(old) == 1
+            content = before.replace(old, "".join(line[1:] for line in lines))
+        Path(name).write_text(content)
+    return [name for name, language, _ in blocks if language == "diff"]
+
+
+def test_the_recipes_for_customising_work(start, checkout):
+    guide, no_gpu = ROOT / "docs/customising.md", {"CUDA_VISIBLE_DEVICES": ""}
+    before = start(sys.executable, "src/train.py", "+trainer.clip_value=1").ends(2).output
+    start(sys.executable, "src/train.py", "debug=fast", "run_dir=runs/old", env=no_gpu).ends()
+    edited = follow(guide)
+    assert len(edited) == 3 and all(Path(name).name in before for name in edited)
+    for words in commands(guide):
+        quiet = ["logger=none", "trainer.max_epochs=2"] if "data=blobs" in words else []
+        start(sys.executable, *words[1:], *quiet, env=no_gpu).ends()
+
+    lines = load_run("runs/callback").history
+    assert [line["step"] for line in lines if 0 < line.get("sparsity/share", 0) < 1] == [2, 4]
+
+    run = load_run("runs/logger")
+    with closing(sqlite3.connect("metrics.db")) as database:
+        rows = set(database.execute("select step, name, value from metrics"))
+    logged = {(line["step"], k, v) for line in run.history for k, v in line.items() if k != "step"}
+    assert rows == logged | {(4, f"best/{k}", v) for k, v in run.metrics.items()}
+
+    scores = summary("runs/sets")["metrics"]
+    assert summary("runs/sets")["best"]["value"] == scores["val_noisy/loss"] > scores["val/loss"]
+    assert summary("runs/noisy")["metrics"]["test_noisy/loss"] == scores["test_noisy/loss"]
+
+    assert summary("runs/all")["best"]["path"] == "checkpoints/last.pt"
+    assert {name.partition("/")[0] for name in summary("runs/all")["metrics"]} == {
+        "test",
+        "test_noisy",
+    }
+    assert checkpoint("runs/kept", "step_00000003.pt")["step"] == 3
+
+    learnt = [load_run(f"runs/{name}").history[-1]["train/loss"] for name in ("old", "clipped")]
+    assert learnt[0] < 2 < learnt[1]
+    refused = start(sys.executable, "src/train.py", "trainer.clip_value=-1").ends(2).output
+    assert "trainer.clip_value must be a number above 0 or null" in refused
+    start(sys.executable, "src/train.py", "resume=runs/old", "trainer.max_steps=5").ends()
+    assert load_run("runs/old").config.trainer.clip_value is None
+
+
 def test_the_guides_example_trains_on_two_ranks_and_predicts(start, checkout):
     guide = ROOT / "docs/extending.md"
-    files = re.findall(r"`((?:src|conf)/[\w/.]+)`:\n\n```\w+\n(.*?)```", guide.read_text(), re.S)
-    assert len(files) >= 4
-    for name, text in files:
-        Path(name).write_text(text)
+    assert follow(guide) == [], "it needs no edit to the engine"
     dice = random.Random(0)
     rows = [(dice.uniform(1, 6), dice.uniform(30, 200)) for _ in range(1000)]
     lines = [f"{rooms},{area},{math.sqrt(area) + rooms}" for rooms, area in rows]

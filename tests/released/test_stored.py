@@ -10,7 +10,7 @@ import torch
 
 from instep import evaluate, fit, load_config, load_run
 from tests import ROOT
-from tests.helpers import TRAIN, contents, summary
+from tests.helpers import TRAIN, contents, scores_on, summary
 
 pytestmark = pytest.mark.slow
 
@@ -68,5 +68,5 @@ def test_a_stored_evaluation_of_format_1_opens_and_can_be_repeated():
     metrics, labels = old.metrics, [row["label"] for row in old.predictions]
     source = STORED / "format_1_sweep" / "optimizer.lr-0.01"
     again = evaluate(source, ["split=val", "trainer.device=cpu", "run_dir=old"])
-    assert again.metrics == pytest.approx(metrics, rel=1e-5)
+    assert again.metrics == pytest.approx(scores_on("val", metrics), rel=1e-5)
     assert [row["label"] for row in again.predictions] == labels

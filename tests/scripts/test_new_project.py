@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import ROOT
-from tests.helpers import summary
+from tests.helpers import scores_on, summary
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +52,9 @@ def test_a_fork_passes_ruff_under_a_short_and_a_long_name(name):
 def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, tmp_path):
     run(sys.executable, ROOT / SCRIPT, "my_lab", "fork", *BARE)
     assert run("git", "status", "--short", cwd="fork") == ""
-    assert run("git", "grep", "-Iil", "instep", cwd="fork").split() == ["LICENSE", "README.md"]
+    with_old_name = run("git", "grep", "-IlE", "instep|Instep|INSTEP", cwd="fork")
+    assert with_old_name.split() == ["LICENSE", "README.md"]
+    assert "class TrainStep:" in Path("fork/src/engine/step.py").read_text()
     assert not re.search("gan|gpt|retrieval|shakespeare", run("git", "ls-files", cwd="fork"))
 
     pip = (
@@ -82,7 +84,7 @@ def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, 
     settings = ["--config-dir", "mine", "model=own", "trainer.gpus=2", "debug=fast", "run_dir=run"]
     assert "Own with" in start(tmp_path / "site/bin/my_lab-train", *settings, **where).ends().output
     start(tmp_path / "site/bin/my_lab-eval", "ckpt=run", "run_dir=out", **where).ends()
-    assert summary("empty/out")["metrics"].items() <= summary("empty/run")["metrics"].items()
+    assert summary("empty/out")["metrics"] == scores_on("test", summary("empty/run")["metrics"])
 
     chosen = "format_1 or test_docs and not slow or public_name"
     tests = start(

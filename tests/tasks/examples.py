@@ -3,7 +3,7 @@
 import pytest
 
 from instep import evaluate
-from tests.helpers import assert_same_run, read_notes, summary
+from tests.helpers import assert_same_run, read_notes, scores_on, summary
 
 SHORT = ["trainer.max_steps=6", "trainer.val_every=3", "trainer.device=cpu", "logger=none"]
 
@@ -21,5 +21,6 @@ def assert_resumes_and_evaluates(runs):
     assert_same_run(runs / "broken", runs / "unbroken")
     own = summary(runs / "unbroken")["metrics"]
     alone = evaluate(runs / "unbroken", ["trainer.device=cpu"])
-    assert alone.metrics == pytest.approx({name: own[name] for name in alone.metrics}, rel=1e-12)
+    split = "test" if "test/loss" in own else "val"
+    assert alone.metrics == pytest.approx(scores_on(split, own), rel=1e-12)
     return alone

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from instep import Refused, evaluate, fit, load_config
 from instep.data.fashion_mnist import CLASSES
 from instep.tasks.class_scores import confusion_table, macro_f1
-from tests.helpers import checkpoint
+from tests.helpers import checkpoint, scores_on
 from tests.tasks.examples import assert_resumes_and_evaluates, on_three_ranks
 
 
@@ -86,7 +86,7 @@ def test_fine_tuning_freezes_the_backbone_with_its_statistics():
         "fc.bias",
     ]
     Path("weights.pth").unlink()
-    assert evaluate(run, ["trainer.device=cpu"]).metrics.items() <= run.metrics.items()
+    assert evaluate(run, ["trainer.device=cpu"]).metrics == scores_on("test", run.metrics)
 
 
 def test_parameter_groups_scale_the_backbones_rate():

@@ -1,20 +1,36 @@
-"""The real wandb client, offline and against a stand-in server; and TensorBoard."""
+"""The real wandb client, offline and against a stand-in server; TensorBoard; a user's logger."""
 
 import json
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from instep import Image, Refused, Table, Text, load_run
+from instep import (
+    Histogram,
+    Image,
+    Logger,
+    Refused,
+    RunFailed,
+    Table,
+    Text,
+    evaluate,
+    fit,
+    load_config,
+    load_run,
+)
 from instep.runner.launch import snapshot
 from instep.utils.secrets import redact
 from tests import kit
-from tests.helpers import assert_same_run, contents, fit_tiny, summary, wait_for
+from tests.helpers import CONF, assert_same_run, contents, fit_tiny, read_notes, summary, wait_for
 from tests.utils.wandb_server import Server
 
 KEY = "0123456789abcdef" * 2 + "01234567"
+SPREAD = [1, 2, *[0] * 61, 1]
 DAWDLE = {"what": "dawdle", "step": 15}
 
 
@@ -25,6 +41,7 @@ class Showing(kit.Scripted):
             "picture": Image(torch.rand(1, 4, 6)),
             "words": Text("<b>*plain*</b>"),
             "table": table,
+            "spread": Histogram(torch.tensor([0, 1, 1, 64, torch.nan])),
         }
 
 
@@ -67,6 +84,9 @@ def test_without_a_key_two_ranks_record_one_offline_run(tiny):
     assert {"val/picture._type", "val/words._type", "val/table._type"} <= {
         key for line in history for key in line
     }
+    spread = next(line for line in history if "val/spread._type" in line)
+    assert spread["val/spread._type"] == "histogram" and spread["val/spread.bins"][-1] == 64
+    assert spread["val/spread.values"] == SPREAD
     config = {k: v for record in records for k, v in values(record.config.update).items()}
     assert config["optimizer"]["lr"] == 0.02 and config["trainer"]["gpus"] == 2
     final = {k: v for record in records for k, v in values(record.summary.update).items()}
@@ -144,6 +164,10 @@ def test_numbers_and_media_reach_tensorboard_and_the_run_folder():
     assert logged == pytest.approx({line["step"]: line["train/loss"] for line in run.history})
     assert events.Images("val/picture")[0].width == 6
     assert {"val/words/text_summary", "val/table/text_summary"} <= set(events.Tags()["tensors"])
+    spread = events.Histograms("val/spread")[0].histogram_value
+    assert (spread.min, spread.max, spread.bucket) == (0, 64, SPREAD)
+    bins = Path("run/media/val_spread_00000010.csv").read_text().splitlines()
+    assert bins[:3] == ["from,to,count", "0.0,1.0,1", "1.0,2.0,2"] and len(bins) == 65
     assert Path("run/media/val_words_00000010.txt").read_text() == "<b>*plain*</b>"
     assert Path("run/media/val_table_00000010.csv").read_text() == "name,count\n'=1+1,-2\n"
 
@@ -159,3 +183,79 @@ def test_a_key_reaches_no_config_diff_or_snapshot(monkeypatch, tmp_path):
     with pytest.raises(Refused, match=r"vars\.key holds the W&B API key"):
         fit_tiny("run", "+vars.key=${oc.env:WANDB_API_KEY}")
     assert not Path("run").exists()
+
+
+@given(st.lists(st.integers(-500, 500) | st.just(torch.inf), min_size=1))
+def test_a_histogram_counts_what_numpy_counts(numbers):
+    histogram, finite = Histogram(torch.tensor(numbers)), [n for n in numbers if n != torch.inf]
+    assert histogram.counts == np.histogram(finite, histogram.edges)[0].tolist()
+    assert sum(histogram.counts) == len(finite)
+
+
+# ---- A logger of one's own
+
+
+class Noting(Logger):
+    def __init__(self, run_dir, run_id, config, fails_at=None):
+        self.fails_at = fails_at
+        kit.note("opened", folder=run_dir.name, id=run_id, lr=config["optimizer"]["lr"])
+
+    def log(self, step, values):
+        if step == self.fails_at:
+            raise ConnectionError("the tracker is down")
+        numbers = {k: v for k, v in values.items() if isinstance(v, int | float)}
+        kit.note("logged", step=step, numbers=numbers, media=sorted(values.keys() - numbers))
+
+    def close(self, summary):
+        kit.note("closed", status=summary["status"], metrics=summary["metrics"])
+
+
+OWN = f"+logger._target_={__name__}.Noting"
+
+
+def test_rank_0_alone_builds_a_users_logger_and_gives_it_everything(tiny):
+    done = tiny("trainer.gpus=2", OWN, f"task._target_={__name__}.Showing").ends()
+    (opened,), (closed,), run = done.notes("opened"), done.notes("closed"), load_run("run")
+    run_id = json.loads(Path("run/run.json").read_text())["id"]
+    assert [opened[key] for key in ("rank", "folder", "id", "lr")] == [0, "run", run_id, 0.02]
+    logged = done.notes("logged")
+    assert [{"step": n["step"], **n["numbers"]} for n in logged if n["numbers"]] == run.history
+    assert {"val/picture", "val/spread", "test/table"} <= {m for n in logged for m in n["media"]}
+    assert (closed["status"], closed["metrics"]) == ("finished", run.metrics)
+    assert not Path("run/tensorboard").exists() and not Path("run/wandb").exists()
+
+
+@pytest.mark.slow
+def test_a_users_logger_is_closed_after_a_failure_and_keeps_its_id_on_resume(inject, monkeypatch):
+    first = inject(what="raise", step=15)
+    with pytest.raises(RunFailed):
+        fit_tiny("run", OWN)
+    second = inject()
+    run = fit(load_config(["resume=run"], CONF))
+    assert [read_notes(n, "closed")[0]["status"] for n in (first, second)] == ["failed", "finished"]
+    assert read_notes(first, "opened")[0]["id"] == read_notes(second, "opened")[0]["id"]
+    monkeypatch.delattr(f"{__name__}.Noting")
+    assert evaluate(run).metrics["test/loss"] == run.metrics["test/loss"]
+
+
+@pytest.mark.slow
+def test_training_goes_on_when_a_users_logger_raises(unbroken, capsys):
+    fit_tiny("run", OWN, "+logger.fails_at=8")
+    warning = capsys.readouterr().err
+    assert warning.count("the tracker is down). Training goes on") == 1 and "in log" in warning
+    assert_same_run("run", unbroken(1))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        (["logger.kind=mlflow"], "logger._target_"),
+        (["logger=wandb", OWN], "a run has only one"),
+        ([OWN, "+logger.fail_at=1"], "Did you mean logger.fails_at?"),
+        (["+logger._target_=torch.nn.ReLU"], "must give a Logger, not a ReLU"),
+    ],
+)
+def test_a_bad_logger_is_refused_and_leaves_nothing(overrides, named):
+    with pytest.raises(Refused) as refusal:
+        fit_tiny("run", *overrides)
+    assert named in str(refusal.value) and not Path("run").exists()

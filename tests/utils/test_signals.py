@@ -86,7 +86,7 @@ def test_a_killed_launcher_leaves_no_process(tiny):
 
 
 def test_a_signal_before_the_ranks_are_up_ends_cleanly(tiny, tmp_path):
-    run = tiny("trainer.gpus=2")
+    run = tiny("trainer.gpus=2", cold=True)
     wait_for(lambda: len(run.alive()) > 1)
     run.process.send_signal(signal.SIGUSR1)
     assert run.ends(138, within=10).output == "" and not (tmp_path / "run").exists()

@@ -4,13 +4,14 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from ...engine.data import Data, Split
 from ...utils.errors import Refused, did_you_mean
-from ...utils.rules import Count, Fraction, Index, Rule
+from ...utils.rules import Count, Fraction, Index
 from ..loaders import splitting
 from ..loaders.indexed import IndexedSplit
 from .decoding import ImageFiles, check_readable
@@ -18,7 +19,7 @@ from .label_table import from_table
 from .listing import Entry, from_folders
 
 NO_LABEL = -1
-Channels = Annotated[int, Rule("1 or 3", lambda value: value in (1, 3))]
+Channels = Annotated[Literal[1, 3], Field(description="1 or 3")]
 
 
 def image_folder(

@@ -58,6 +58,8 @@ def on_device(
         "val": TensorSplit(*tensors(pool, val), convert=to_float),
         "test": TensorSplit(*tensors(test, slice(None)), convert=to_float),
     }
+    if not len(val):  # data.val_fraction=0
+        del splits["val"]
     info = {
         "input_shape": list(test[0].shape[1:]),
         "classes": list(classes),

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 from ...engine.data import Plan
 from ...utils import signals
 from ...utils.errors import as_failure, pack, unpack
+from ...utils.torch_private import shut_down_workers, tree_leaves, tree_map_only
 
 STEPS_AHEAD = 3
 INLINE_BYTES = 2**19  # a larger tensor travels faster through shared memory
@@ -46,7 +46,7 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
         yield from _copied_ahead(checked, plan.device) if cuda else checked
     finally:
         if started:
-            batches._shutdown_workers()  # type: ignore[attr-defined]
+            shut_down_workers(batches)
         for worker in started:  # torch ends a stuck one with SIGTERM, which they do not see
             worker.kill()
             worker.join()

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import repeat
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from ...engine.data import Batch, Data, Plan, Split
+from ...engine.data import Batch, Data, Plan, Split, validation_splits
+from ...utils.torch_private import tree_map_only
 
 
 class _FirstBatch(Split):
@@ -26,4 +26,5 @@ class _FirstBatch(Split):
 
 def one_batch(data: Data, batch_size: int) -> Data:
     split = _FirstBatch(data.splits["train"], batch_size)
-    return replace(data, splits={"train": split, "val": split})
+    names = validation_splits(data) or ["val"]  # whichever of them the config monitors
+    return replace(data, splits=dict.fromkeys(["train", *names], split))

@@ -3,10 +3,15 @@
 import argparse
 from pathlib import Path
 
+from omegaconf import DictConfig
+
+from ...utils import signals
+from ..config import checks
 from ..config.composing import Composer, parse
 from ..jobs.request import Request
 from ..launch import imports
-from . import hints, prepare, sweep
+from ..launch.fork_server import ForkServer
+from . import hints, multirun, preparing
 
 
 def run(name: str) -> None:
@@ -19,32 +24,39 @@ def run(name: str) -> None:
         parser.add_argument("--check", action="store_true")
         parser.add_argument("--submitted", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
-    request = _training(arguments) if name == "train" else _evaluation(arguments)
-    if request is not None:
+    with ForkServer() as server:
+        if name == "eval":
+            request = _evaluation(arguments, server)
+        elif arguments.submitted:
+            with signals.interruptible(), imports.heavy():
+                request = preparing.submitted(arguments.submitted)
+        else:
+            composer = Composer(arguments.config_dir, arguments.config_name)
+            overrides = parse(arguments.overrides)
+            if not arguments.check and multirun.is_wanted(composer, overrides, arguments.multirun):
+                multirun.run(composer, overrides, hints.as_given(), server)
+                return
+            request = _training(arguments, preparing.training_config(composer, overrides), server)
         from ..launch.start import start
 
-        start(request)
+        start(request, server)
 
 
-def _training(arguments: argparse.Namespace) -> Request | None:
-    """A sweep makes and starts its own requests."""
-    if arguments.submitted:
+def _training(arguments: argparse.Namespace, node: DictConfig, server: ForkServer) -> Request:
+    with signals.interruptible():
+        config = checks.checked(node)
+        server.start_if_useful(config)
+        kind = "check" if arguments.check else "train"
+        has_node_rank = config["launcher"].get("node_rank") is not None
+        resume = hints.to_resume(arguments.config_dir, has_node_rank)
         with imports.heavy():
-            return prepare.submitted(arguments.submitted)
-    composer = Composer(arguments.config_dir, arguments.config_name)
-    overrides = parse(arguments.overrides)
-    if not arguments.check and sweep.is_wanted(composer, overrides, arguments.multirun):
-        sweep.run(composer, overrides, hints.as_given())
-        return None
-    node = prepare.training_config(composer, overrides)
-    kind = "check" if arguments.check else "train"
-    resume = hints.to_resume(arguments.config_dir, node.launcher.get("node_rank") is not None)
-    with imports.heavy():
-        return prepare.make(kind, node, hints.as_given(), resume)
+            return preparing.request(kind, config, hints.as_given(), resume)
 
 
-def _evaluation(arguments: argparse.Namespace) -> Request:
+def _evaluation(arguments: argparse.Namespace, server: ForkServer) -> Request:
     composer, overrides = Composer(arguments.config_dir), parse(arguments.overrides)
-    with imports.heavy():
-        node = prepare.evaluation_config(composer, overrides)
-        return prepare.make("eval", node, hints.as_given())
+    with signals.interruptible():
+        with imports.heavy():
+            config = checks.checked(preparing.evaluation_config(composer, overrides))
+        server.start_if_useful(config)
+        return preparing.request("eval", config, hints.as_given())

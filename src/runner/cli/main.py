@@ -36,7 +36,8 @@ def _main(name: str) -> NoReturn:
     status = 0
     with signals.listening():
         try:
-            from . import commands  # takes a moment, so signals are handled first
+            with signals.interruptible():
+                from . import commands  # takes a moment, so signals are handled first
 
             commands.run(name)
         except (Exception, KeyboardInterrupt) as error:
@@ -58,7 +59,6 @@ def _let_hydra_answer(name: str) -> NoReturn:
 
 def _report(error: BaseException, rank_info: RankInfo | None) -> int:
     """Shows the error once for each node at most, and returns the exit status."""
-    signals.defer()
     # An import may turn an interrupt into an error of its own.
     number = 0 if isinstance(error, Failure) else signals.stop.number
     failure = Interrupted(number) if number else as_failure(error, "The set-up")

@@ -4,9 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from itertools import count
-from typing import TYPE_CHECKING
 
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
@@ -14,12 +12,11 @@ from omegaconf import DictConfig
 from ...utils.errors import Refused
 from ..config import quoted
 from ..config.composing import lines
+from ..config.hydra_private import run_sweeper
+from .sweep import Sweep
 
-if TYPE_CHECKING:
-    from .sweep import Sweep
 
-
-def search(sweep: "Sweep", overrides: Sequence[Override], settings: DictConfig) -> None:
+def search(sweep: Sweep, overrides: Sequence[Override], settings: DictConfig) -> None:
     """With a seeded sampler, the same command proposes the same trials, and so skips the done."""
     sweeper = settings.hydra.sweeper
     space = [*sweep.composer.swept_in_files(settings, overrides), *overrides]
@@ -41,8 +38,8 @@ def search(sweep: "Sweep", overrides: Sequence[Override], settings: DictConfig) 
         except Refused as error:
             sweep.failed.append(str(error))
             return worst
-        sweep.enrol(request, values)
-        score = sweep.try_out(request, f"{next(numbers)}/{sweeper.get('n_trials', '?')}")
+        sweep.register(request, values)
+        score = sweep.run_trial(request, f"{next(numbers)}/{sweeper.get('n_trials', '?')}")
         return worst if score is None else score
 
     plumbing = [
@@ -54,11 +51,11 @@ def search(sweep: "Sweep", overrides: Sequence[Override], settings: DictConfig) 
         f"hydra.sweeper.direction={'maximize' if maximise else 'minimize'}",
     ]
     logging.disable(logging.INFO)
-    hydra = Hydra(task_name="train", config_loader=sweep.composer.loader)
-    hydra.multirun(sweep.composer.config_name, trial, [*lines(overrides), *plumbing], False)
+    composer = sweep.composer
+    run_sweeper(composer.loader, composer.config_name, trial, [*lines(overrides), *plumbing])
 
 
-def _check_corners(sweep: "Sweep", space: Sequence[Override], swept: Sequence[str]) -> dict:
+def _check_corners(sweep: Sweep, space: Sequence[Override], swept: Sequence[str]) -> dict:
     """Checks every choice and both ends of every range, before the first trial starts."""
     options = [_corners(each) for each in space]
     for turn in range(max(map(len, options))):

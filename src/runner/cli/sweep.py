@@ -9,71 +9,29 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
-from hydra.types import RunMode
 
 from ...utils import signals
 from ...utils.errors import Refused, RunFailed
 from ...utils.logging.console import complain, say
 from ...utils.run_folder import RunFolder
-from ..config.composing import Composer, given, lines, parse
+from ..config import checks, hydra_private
+from ..config.composing import Composer, lines, parse
 from ..jobs.request import Request
-from ..launch import imports, naming
-from ..launch.rank_info import find_rank_info
+from ..launch import imports
+from ..launch.fork_server import ForkServer
 from ..report import sweep_table
-from . import prepare
+from . import preparing
 
 TRIAL_LIMIT = 1000
 
 
-def is_wanted(composer: Composer, overrides: Sequence[Override], flag: bool) -> bool:
-    if flag or given(overrides, "resume") is not None:
-        return flag
-    single = [each for each in overrides if not each.is_sweep_override()]
-    if composer.with_hydra(single).hydra.mode == RunMode.MULTIRUN:
-        return True
-    for each in overrides:
-        if each.is_sweep_override():
-            quoted = f"""'{each.key_or_group}="{str(each.input_line).partition("=")[2]}"'"""
-            raise Refused(
-                f"{each.input_line} names several values. Add -m to sweep, or write {quoted}."
-            )
-    return False
-
-
-def run(composer: Composer, overrides: Sequence[Override], command: str) -> None:
-    if find_rank_info() is not None:
-        raise Refused(
-            "A sweep starts its own ranks. Run it without torchrun, or with launcher=slurm."
-        )
-    if given(overrides, "resume") is not None:
-        raise Refused("To continue a sweep, give the same command again, with the same run_dir.")
-    settings = composer.with_hydra(overrides, RunMode.MULTIRUN)
-    named = settings.run_dir
-    folder = Path(str(named)).expanduser().resolve() if named else naming.new_folder("_sweep")
-    if RunFolder(folder).record.exists() or folder.is_file():
-        raise Refused(f"{folder} is not a sweep's folder. Choose another run_dir.")
-    sweep = Sweep(composer, folder, command if named else f"{command} run_dir={folder}")
-    overrides = [each for each in overrides if each.key_or_group != "run_dir"]
-    try:
-        if "BasicSweeper" in settings.hydra.sweeper._target_:
-            sweep.grid([*composer.swept_in_files(settings, overrides), *overrides])
-        else:
-            from .search import search
-
-            search(sweep, overrides, settings)
-    except KeyboardInterrupt:
-        say(f"The sweep was stopped. Continue it with: {sweep.command}")
-        raise
-    finally:
-        sweep_table.refresh(folder)
-    sweep.finish()
-
-
 class Sweep:
-    def __init__(self, composer: Composer, folder: Path, command: str) -> None:
+    def __init__(
+        self, composer: Composer, folder: Path, command: str, server: ForkServer, is_search: bool
+    ) -> None:
         self.composer, self.folder, self.command = composer, folder, command
+        self.server, self.is_search = server, is_search
         self.failed: list[str] = []
         self.queued = False
         self._preflighted: set[str] = set()
@@ -91,17 +49,17 @@ class Sweep:
                 f"This sweep has over {TRIAL_LIMIT} trials, which is the limit. Split it."
             )
         trials = {}
-        for combination in BasicSweeper.split_arguments(list(overrides), None)[0]:
+        for combination in hydra_private.combinations(overrides):
             request, values = self.prepare(combination, swept)
             trials[request.config["run_dir"]] = request, values
         for request, values in trials.values():
-            self.enrol(request, values)
+            self.register(request, values)
         waiting = [request for request, _ in trials.values()]
         if waiting[0].config["launcher"]["kind"] == "slurm":
             self._submit(waiting)
             return
         for number, request in enumerate(waiting, 1):
-            self.try_out(request, f"{number}/{len(waiting)}")
+            self.run_trial(request, f"{number}/{len(waiting)}")
 
     def prepare(self, texts: Sequence[str], swept: Sequence[str]) -> tuple[Request, dict[str, Any]]:
         """Checks one trial, and returns it with the values that set it apart."""
@@ -112,9 +70,12 @@ class Sweep:
             node.run_dir = str(self.folder / _name(values))
             if "group" in node.logger and node.logger.group is None:
                 node.logger.group = self.folder.name
-            with imports.heavy():
-                request = prepare.make("train", node, self.command)
-            self._preflight(request)
+            with signals.interruptible():
+                config = checks.checked(node)
+                self.server.start_if_useful(config, sweep=True)
+                with imports.heavy():
+                    request = preparing.request("train", config, self.command)
+                self._preflight(request)
         except Refused as error:
             which = " ".join(lines([o for o in overrides if o.key_or_group in values]))
             raise Refused(f"In the trial {which}: {error}") from None
@@ -125,38 +86,38 @@ class Sweep:
 
         config = request.config
         sections = ("data", "model", "task", "checkpoint", "early_stop", "schedule", "init_from")
-        set_up = json.dumps([config.get(section) for section in sections])
-        fresh = not RunFolder(config["run_dir"]).saved()
+        set_up = json.dumps([config.get(section) for section in (*sections, "callbacks")])
+        fresh = not (request.existing and request.existing.resumable)
         if fresh and set_up not in self._preflighted and config["launcher"].get("rehearse", True):
             self._preflighted.add(set_up)
-            run_preflight(config)
+            run_preflight(config, for_search=self.is_search)
 
-    def enrol(self, request: Request, values: dict[str, Any]) -> None:
+    def register(self, request: Request, values: dict[str, Any]) -> None:
         sweep_table.note(
             self.folder, Path(request.config["run_dir"]).name, overrides=values, error=None
         )
 
-    def try_out(self, request: Request, label: str) -> float | None:
+    def run_trial(self, request: Request, label: str) -> float | None:
         """Runs one trial, and returns its best validation score."""
         from ..launch.start import start
 
         folder = RunFolder(request.config["run_dir"])
         say(f"\n=== Trial {label}: {folder.path.name}")
         try:
-            start(request, apart=True)  # a crash in one trial must not take the sweep with it
+            # In a process of its own: a crash in one trial must not take the sweep with it.
+            start(request, self.server, apart=True)
         except (Refused, RunFailed) as error:
             complain(f"Error: {error}")
             self.failed.append(folder.path.name)
             sweep_table.note(self.folder, folder.path.name, error=str(error))
-        signals.stop_deferring()
+        signals.raise_if_stopped()  # one that came too late for the trial still ends the sweep
         best = sweep_table.final_best(folder)
         return best["value"] if best else None
 
     def _submit(self, trials: Sequence[Request]) -> None:
-        from ..jobs.resuming import inspect
         from ..launch import slurm
 
-        left = [t for t in trials if not inspect(RunFolder(t.config["run_dir"]), t.config).done]
+        left = [trial for trial in trials if not (trial.existing and trial.existing.done)]
         if left:
             slurm.submit_all(left, self.folder, array=True)
             self.queued = True

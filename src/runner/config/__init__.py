@@ -59,17 +59,29 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def find_targets(value: Any) -> Iterator[str]:
-    """Every `_target_`, at any depth."""
-    if isinstance(value, dict) and "_target_" in value:
-        yield value["_target_"]
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from find_targets(item)
+def nested_targets(value: Any, key: str = "") -> Iterator[tuple[str, Config]]:
+    """Every section that has a `_target_`, at any depth, with its key."""
+    if isinstance(value, dict):
+        if "_target_" in value:
+            yield key, value
+        for name, item in value.items():
+            yield from nested_targets(item, f"{key}.{name}")
+    elif isinstance(value, list):
+        for place, item in enumerate(value):
+            yield from nested_targets(item, f"{key}.{place}")
+
+
+def find_targets(value: Any) -> list[str]:
+    return [section["_target_"] for _, section in nested_targets(value)]
+
+
+def settings(config: Config) -> dict[str, Any]:
+    """The flat config, in which an empty section is the same as none."""
+    return flatten({key: value for key, value in config.items() if value != {}})
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    before, after = flatten(old), flatten(new)
+    before, after = settings(old), settings(new)
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 

@@ -1,19 +1,29 @@
 """Refuses a bad config before any rank starts. Nothing here imports torch."""
 
 import importlib.util
+import re
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
 from omegaconf import DictConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from ...engine.config import EarlyStopConfig
 from ...utils.errors import Refused, did_you_mean, first_line
-from ...utils.rules import Rule, usual_mode
+from ...utils.metric_names import is_held_out, usual_mode
+from ...utils.rules import Count
 from ...utils.run_folder import RunFolder, find_checkpoint
 from ...utils.secrets import holds_key
 from .. import config as configs
-from . import Config, flatten, schema, shown
+from . import Config, flatten, schema, shown, values
+
+NEW_TRAINER_KEY = (
+    "To add a key of your own, give it a default in conf/trainer/default.yaml and a type in "
+    "TrainerConfig (src/engine/config.py). Then use trainer.{name} in src/engine/loop.py or "
+    "step.py."
+)
 
 
 def checked(node: DictConfig) -> Config:
@@ -26,6 +36,8 @@ def checked(node: DictConfig) -> Config:
         raise Refused(f"{error.full_key}: {first_line(error)}") from None
     check_keys(config)
     _complete_early_stop(config)
+    _check_callbacks(config)
+    _check_logger(config)
     _check_values(config)
     _absolute_paths(config)
     _check_paths(config)
@@ -34,61 +46,100 @@ def checked(node: DictConfig) -> Config:
 
 
 def check_keys(config: Config) -> None:
-    rules = schema.COMMON | (schema.EVAL_ONLY if "ckpt" in config else {})
-    for key, value in flatten(config).items():
-        section = key.partition(".")[0]
-        free = section == schema.FREE_SECTION or (section in schema.TARGET_SECTIONS and "." in key)
-        if free or key in rules or (key == "early_stop" and not value):
+    keys = schema.KEYS | (schema.EVAL_KEYS if "ckpt" in config else {})
+    # The keys inside these are checked against their targets, or not at all.
+    open_sections = [schema.FREE_SECTION, "callbacks", *schema.TARGET_SECTIONS]
+    if schema.has_own_logger(config):
+        open_sections.append("logger")
+    flat = flatten(config)
+    open_keys = [key for key in flat if "." in key and key.partition(".")[0] in open_sections]
+    for key, value in flat.items():
+        if key in keys or key in open_keys or key == schema.FREE_SECTION:
             continue
-        if section in schema.OVERLAYS:
-            raise missing_header(section)
-        if any(known.startswith(f"{key}.") for known in rules) or key in schema.TARGET_SECTIONS:
+        if key in ("early_stop", "callbacks") and not value:
+            continue
+        if key.partition(".")[0] in schema.OVERLAYS:
+            raise missing_header(key.partition(".")[0])
+        if key in open_sections or any(known.startswith(f"{key}.") for known in keys):
             raise Refused(f"{key} must be a section with keys of its own, not {shown(value)}.")
-        raise unknown_key(key, [*rules, *(k for k in flatten(config) if _is_target_key(k))])
-
-
-def _is_target_key(key: str) -> bool:
-    return key.partition(".")[0] in schema.TARGET_SECTIONS
+        raise unknown_key(key, [*keys, *open_keys])
 
 
 def missing_header(group: str) -> Refused:
     return Refused(f"A file in {group}/ must have `# @package _global_` as its very first line.")
 
 
-def unknown_key(key: str, known: Iterable[str]) -> Refused:
-    known = [name for name in known if name not in (key, key.partition(".")[0])]
-    same_leaf = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f" Did you mean {same_leaf[0]}?" if len(same_leaf) == 1 else did_you_mean(key, known)
-    return Refused(f"Unknown key {key}.{hint}")
+def unknown_key(key: str, known: Iterable[str], advice: str = "") -> Refused:
+    section, _, name = key.rpartition(".")
+    known = [each for each in known if each not in (key, key.partition(".")[0])]
+    same_name = [each for each in known if each.rpartition(".")[2] == name]
+    hint = f" Did you mean {same_name[0]}?" if len(same_name) == 1 else did_you_mean(key, known)
+    if section == "trainer":
+        advice = NEW_TRAINER_KEY.format(name=name)
+    return Refused(f"Unknown key {key}.{hint}\n{advice}".rstrip())
 
 
-def check_value(key: str, value: Any, rule: Rule) -> None:
-    if not rule.accepts(value):
-        given = repr(value) if isinstance(value, str) else shown(value)
-        raise Refused(f"{key} must be {rule.wanted}, not {given}.")
+def missing_key(key: str) -> Refused:
+    file = "Give it a default in conf/trainer/default.yaml, or set" if "trainer." in key else "Set"
+    return Refused(f"The config has no {key}. {file} it: +{key}=...")
 
 
 def _complete_early_stop(config: Config) -> None:
     """An experiment may set only some of its keys."""
     if config.get("early_stop"):
-        stop = config["early_stop"] = schema.EARLY_STOP_DEFAULTS | config["early_stop"]
+        defaults = asdict(EarlyStopConfig()) | {"mode": None}
+        stop = config["early_stop"] = defaults | config["early_stop"]
         stop["mode"] = stop["mode"] or _default_mode("early_stop", stop["monitor"])
+
+
+def _check_callbacks(config: Config) -> None:
+    for name, section in schema.callbacks(config).items():
+        key = f"callbacks.{name}"
+        if not isinstance(section, dict):
+            raise Refused(
+                f"{key} must be a section, not {shown(section)}. Each callback has a name of its "
+                "own: callbacks.NAME._target_ and callbacks.NAME.every."
+            )
+        if not re.fullmatch(r"[\w-]+", str(name)):
+            raise Refused(f"{key} needs another name. Use letters, digits, _ and -.")
+        if name == "train" or is_held_out(str(name)):
+            raise Refused(f"{key} needs another name: {name}/ is for the metrics of a split.")
+        if "every" not in section:
+            raise Refused(f"{key} does not say how often it runs. Set +{key}.every=STEPS.")
+        values.check(f"{key}.every", section["every"], Count)
+
+
+def _check_logger(config: Config) -> None:
+    logger = config.get("logger") or {}
+    if schema.has_own_logger(config):
+        if logger.pop("kind", "none") != "none":
+            raise Refused(
+                "logger._target_ was set on top of a built-in logger, and a run has only one. "
+                "Add logger=none, or give your logger a file of its own in conf/logger/."
+            )
+    elif logger.get("kind", "none") not in get_args(schema.KEYS["logger.kind"].annotation):
+        raise Refused(
+            f"There is no built-in logger named {logger['kind']}. To use your own, set "
+            "logger._target_ in place of logger.kind: see docs/customising.md."
+        )
+    elif logger.get("kind") == "tensorboard" and not importlib.util.find_spec("tensorboard"):
+        raise Refused("logger=tensorboard needs an extra: pip install '.[tensorboard]'")
 
 
 def _check_values(config: Config) -> None:
     flat = flatten(config)
-    for key, rule in (schema.COMMON | schema.EVAL_ONLY).items():
-        if key in flat:
-            check_value(key, flat[key], rule)
-        elif key in schema.REQUIRED:
-            raise Refused(f"The config has no {key}. Set it: +{key}=...")
-    for key, value in flat.items():
+    for name, key in (schema.KEYS | schema.EVAL_KEYS).items():
+        if name.startswith("logger.") and schema.has_own_logger(config):
+            continue
+        if name in flat:
+            values.check(name, flat[name], key.annotation)
+        elif key.required:
+            raise missing_key(name)
+    for name, value in flat.items():
         if holds_key(repr(value)):
-            raise Refused(f"{key} holds the W&B API key, and the config is stored. Take it out.")
+            raise Refused(f"{name} holds the W&B API key, and the config is stored. Take it out.")
     if not (config["trainer"]["max_steps"] or config["trainer"]["max_epochs"]):
         raise Refused("The run has no length. Set trainer.max_epochs or trainer.max_steps.")
-    if config["logger"]["kind"] == "tensorboard" and not importlib.util.find_spec("tensorboard"):
-        raise Refused("logger=tensorboard needs an extra: pip install '.[tensorboard]'")
 
 
 def _absolute_paths(config: Config) -> None:

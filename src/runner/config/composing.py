@@ -11,8 +11,6 @@ from typing import Any
 
 import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -27,7 +25,8 @@ from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.project import ROOT
 from .. import config as configs
 from . import Config, flatten, schema
-from .checks import missing_header, unknown_key
+from .checks import missing_header, missing_key, unknown_key
+from .hydra_private import ConfigLoader, apply_overrides, create_config_search_path
 
 
 def parse(overrides: Sequence[str]) -> list[Override]:
@@ -66,7 +65,7 @@ class Composer:
     config_name: str = "train"
 
     @cached_property
-    def loader(self) -> ConfigLoaderImpl:
+    def loader(self) -> ConfigLoader:
         version.setbase("1.3")
         setup_globals()
         search = create_config_search_path(str(ROOT / "conf"))
@@ -78,7 +77,7 @@ class Composer:
             search.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
             homes += [folder, folder.parent]
         sys.path += [str(home) for home in homes if str(home) not in sys.path]
-        return ConfigLoaderImpl(search)
+        return ConfigLoader(search)
 
     def is_group(self, override: Override) -> bool:
         name = override.key_or_group
@@ -114,10 +113,10 @@ class Composer:
         plain: Any = OmegaConf.to_container(self.compose([]))
         chosen: Any = OmegaConf.to_container(self.compose(groups))
         # Keys that came after the run was stored get their defaults.
-        stored_whole = (*schema.TARGET_SECTIONS, "early_stop")
+        stored_whole = (*schema.TARGET_SECTIONS, "early_stop", "callbacks")
         defaults = {key: value for key, value in plain.items() if key not in stored_whole}
         for name in ("logger", "launcher"):
-            if stored[name]["kind"] != plain[name]["kind"]:
+            if "kind" not in stored[name] or stored[name]["kind"] != plain[name].get("kind"):
                 del defaults[name]
         node = OmegaConf.create(defaults)
         node.merge_with(OmegaConf.to_container(configs.as_node(stored)))
@@ -132,7 +131,7 @@ class Composer:
         OmegaConf.set_struct(node, True)
         values = [each for each in overrides if not self.is_group(each)]
         with self._in_plain_words(overrides, list(flatten(stored))):
-            ConfigLoaderImpl._apply_overrides_to_config(values, node)
+            apply_overrides(values, node)
         return node
 
     @contextmanager
@@ -164,17 +163,20 @@ class Composer:
             return Refused(f"{error}{cause}".strip())
         key = found[1]
         if key.startswith("early_stop."):
-            if key in schema.COMMON:
+            if key in schema.KEYS:
                 return Refused(
                     f"{key} needs early stopping. Add +early_stop=loss or +early_stop=accuracy."
                 )
-        elif key in schema.COMMON and key.partition(".")[0] in ("logger", "launcher"):
+        elif key in schema.KEYS and key.partition(".")[0] in ("logger", "launcher"):
             return Refused(f"{key} does not belong to the chosen {key.partition('.')[0]}=.")
+        elif key in schema.KEYS:
+            return missing_key(key)
         if not keys:
             groups = [o for o in overrides if self.is_group(o) and not o.is_sweep_override()]
             keys = list(flatten(OmegaConf.to_container(self.compose(groups))))  # type: ignore[arg-type]
-        known = dict.fromkeys([*keys, *schema.COMMON, *self.loader.list_groups("")])
-        refusal = unknown_key(key, known)
-        if key.partition(".")[0] in (*schema.TARGET_SECTIONS, schema.FREE_SECTION):
-            return Refused(f"{refusal} To add a key that the YAML file lacks, write +{key}=...")
-        return refusal
+        known = dict.fromkeys([*keys, *schema.KEYS, *self.loader.list_groups("")])
+        advice = ""
+        extensible = (*schema.TARGET_SECTIONS, schema.FREE_SECTION, "callbacks")
+        if key.partition(".")[0] in extensible or key == "logger._target_":
+            advice = f"To add a key that the YAML file lacks, write +{key}=..."
+        return unknown_key(key, known, advice)

@@ -1,96 +1,189 @@
-"""Every config key and what it may hold. The defaults are in conf/."""
+"""Every config key, with its type and its rule on resume. The defaults are in conf/.
 
-from ...utils.rules import (
-    DURATION,
-    FLAG,
-    FRACTION,
-    MODE,
-    NOT_NEGATIVE,
-    NULL,
-    POSITIVE,
-    TEXT,
-    TEXTS,
-    Rule,
-    one_of,
-    whole,
+The sections that the engine reads are typed in engine/config.py, and the others here. The checks,
+the rules for resuming and the table in docs/config.md all follow from these classes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    Required,
+    TypedDict,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
 )
 
-AUTO = one_of("auto")
-LABEL = TEXT | whole(0) | NULL  # some sites number their accounts
+from pydantic import Field, TypeAdapter
 
-COMMON: dict[str, Rule] = {
-    "seed": whole(0),
-    "run_dir": TEXT | NULL,
-    "resume": TEXT | NULL,
-    "init_from": TEXT | NULL,
-    "trainer.gpus": whole(1) | AUTO,
-    "trainer.nodes": whole(1) | AUTO,
-    "trainer.device": one_of("auto", "cuda", "cpu"),
-    "trainer.max_epochs": whole(1) | NULL,
-    "trainer.max_steps": whole(1) | NULL,
-    "trainer.max_time": DURATION | NULL,
-    "trainer.val_every": whole(1) | NULL,
-    "trainer.log_every": whole(1),
-    "trainer.precision": one_of("auto", "fp32", "bf16", "fp16"),
-    "trainer.accumulate": whole(1),
-    "trainer.clip_norm": POSITIVE | NULL,
-    "trainer.compile": FLAG,
-    "trainer.cuda_graph": FLAG | AUTO,
-    "trainer.deterministic": FLAG,
-    "trainer.sync_batchnorm": FLAG,
-    "trainer.find_unused_parameters": FLAG,
-    "trainer.timeout": DURATION,
-    "trainer.eval_samples": whole(1) | NULL,
-    "trainer.overfit": FLAG,
-    "trainer.profile": FLAG,
-    "checkpoint.keep": whole(1),
-    "checkpoint.monitor": TEXT | NULL,
-    "checkpoint.mode": MODE | NULL,
-    "checkpoint.every": whole(1) | NULL,
-    "checkpoint.interval": DURATION,
-    "early_stop.monitor": TEXT,
-    "early_stop.mode": MODE,
-    "early_stop.patience": whole(1),
-    "early_stop.min_delta": NOT_NEGATIVE,
-    "logger.kind": one_of("wandb", "tensorboard", "none"),
-    "logger.project": LABEL,
-    "logger.entity": LABEL,
-    "logger.name": LABEL,
-    "logger.group": LABEL,
-    "logger.tags": TEXTS,
-    "logger.mode": one_of("online", "offline") | NULL,
-    "logger.upload_best": FLAG,
-    "launcher.kind": one_of("local", "torchrun", "slurm"),
-    "launcher.address": TEXT | NULL,
-    "launcher.port": Rule("a port from 1 to 65535", lambda v: type(v) is int and 0 < v < 65536),
-    "launcher.node_rank": whole(0) | NULL,
-    "launcher.time": DURATION,
-    "launcher.partition": LABEL,
-    "launcher.account": LABEL,
-    "launcher.qos": LABEL,
-    "launcher.constraint": LABEL,
-    "launcher.gpu_type": LABEL,
-    "launcher.mem": LABEL,
-    "launcher.cpus_per_gpu": whole(1),
-    "launcher.options": TEXTS,
-    "launcher.rehearse": FLAG,
-    "data.batch_size": whole(1),
-    "data.eval_batch_size": whole(1) | NULL,
-    "data.num_workers": whole(0),
-    "optimizer.lr": NOT_NEGATIVE,
-    "optimizer.weight_decay": NOT_NEGATIVE,
-    "optimizer.momentum": NOT_NEGATIVE,
-    "optimizer.betas": Rule(
-        "a list of numbers from 0 to below 1",
-        lambda v: isinstance(v, list) and len(v) > 1 and all(map(FRACTION.accepts, v)),
-    ),
-}
-_IN_EVERY_RUN = ("trainer.", "checkpoint.", "data.", "logger.kind", "launcher.kind")
-REQUIRED = [key for key in COMMON if "." not in key or key.startswith(_IN_EVERY_RUN)]
-EARLY_STOP_DEFAULTS = {"monitor": "val/loss", "mode": None, "patience": 3, "min_delta": 0.0}
-EVAL_ONLY: dict[str, Rule] = {"ckpt": TEXT, "split": TEXT | NULL}
+from ...engine.config import CheckpointConfig, EarlyStopConfig, TrainerConfig
+from ...utils.rules import (
+    Count,
+    Duration,
+    Extends,
+    Fixed,
+    Fraction,
+    Free,
+    Index,
+    Movable,
+    Name,
+    NotNegative,
+    OnResume,
+)
+from . import Config
+
+Label = Name | Index | None  # some sites number their accounts
+
+
+class DataKeys(TypedDict, total=False):
+    """The other keys of `data` are the arguments of its `_target_`."""
+
+    batch_size: Required[Count]
+    eval_batch_size: Required[Free[Count | None]]
+    num_workers: Required[Free[Index]]
+    root: Movable[Any]
+    labels: Movable[Any]
+    mirror: Free[Any]
+
+
+class OptimizerKeys(TypedDict, total=False):
+    """torch's signatures do not say what these may be."""
+
+    _target_: Fixed[Any]
+    lr: NotNegative
+    weight_decay: NotNegative
+    momentum: NotNegative
+    betas: Annotated[
+        list[Fraction], Field(min_length=2, description="a list of numbers from 0 to below 1")
+    ]
+
+
+class LoggerKeys(TypedDict, total=False):
+    """Of the built-in loggers. A section with a `_target_` has that target's arguments instead."""
+
+    kind: Required[Literal["wandb", "tensorboard", "none"]]
+    project: Label
+    entity: Label
+    name: Label
+    group: Label
+    tags: list[Name]
+    mode: Literal["online", "offline"] | None
+    upload_best: bool
+
+
+class LauncherKeys(TypedDict, total=False):
+    kind: Required[Literal["local", "torchrun", "slurm"]]
+    address: Name | None
+    port: Annotated[int, Field(ge=1, le=65535)]
+    node_rank: Index | None
+    time: Duration
+    partition: Label
+    account: Label
+    qos: Label
+    constraint: Label
+    gpu_type: Label
+    mem: Label
+    cpus_per_gpu: Count
+    options: list[Name]
+    rehearse: bool
+
+
+class RunKeys(TypedDict, total=False):
+    seed: Required[Fixed[Index]]
+    run_dir: Required[Name | None]
+    resume: Required[Name | None]
+    init_from: Required[Fixed[Name | None]]
+    trainer: TrainerConfig
+    checkpoint: CheckpointConfig
+    early_stop: Extends[EarlyStopConfig]
+    data: Fixed[DataKeys]
+    model: Fixed[Any]
+    task: Fixed[Any]
+    optimizer: OptimizerKeys
+    logger: LoggerKeys
+    launcher: LauncherKeys
+
+
+class EvalKeys(TypedDict):
+    ckpt: Name
+    split: Name | None
+
 
 TARGET_SECTIONS = ("data", "model", "task", "optimizer", "schedule")  # checked by their signatures
 OVERLAYS = ("experiment", "debug", "local", "sweep")  # groups that set keys of other sections
 FREE_SECTION = "vars"
 PATHS = ("run_dir", "resume", "init_from", "ckpt", "data.root", "data.labels")
+
+
+@dataclass(frozen=True)
+class Key:
+    annotation: Any
+    required: bool
+    on_resume: OnResume | None  # None: as for the section that holds it
+
+
+def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
+    for name, annotation in get_type_hints(section, include_extras=True).items():
+        required = is_dataclass(section) and not hasattr(section, name)  # it has no default
+        if get_origin(annotation) is Required:
+            required, (annotation,) = True, get_args(annotation)
+        inner, *notes = (
+            get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+        )
+        rule = next((note for note in notes if isinstance(note, OnResume)), None)
+        if is_dataclass(inner) or is_typeddict(inner):
+            yield from _walk(inner, f"{prefix}{name}.")
+            inner = Any
+        yield prefix + name, Key(Any if inner is Any else annotation, required, rule)
+
+
+_ENTRIES = dict(_walk(RunKeys))  # sections too
+KEYS = {name: key for name, key in _ENTRIES.items() if key.annotation is not Any}
+EVAL_KEYS = dict(_walk(EvalKeys))
+
+
+def on_resume(key: str) -> OnResume:
+    """The rule of the key itself, or else of the nearest section around it."""
+    while key:
+        if key in _ENTRIES and (rule := _ENTRIES[key].on_resume):
+            return rule
+        key = key.rpartition(".")[0]
+    return OnResume.APPLIED
+
+
+def callbacks(config: Config) -> dict[str, Any]:
+    """The callbacks that are on. `callbacks.NAME=null` turns one off."""
+    return {
+        name: each for name, each in (config.get("callbacks") or {}).items() if each is not None
+    }
+
+
+def target_sections(config: Config) -> dict[str, Any]:
+    """By key: each section whose keys are the arguments of its `_target_`."""
+    sections = {name: config.get(name) for name in TARGET_SECTIONS}
+    if has_own_logger(config):
+        sections["logger"] = config["logger"]
+    return sections | {f"callbacks.{name}": each for name, each in callbacks(config).items()}
+
+
+def has_own_logger(config: Config) -> bool:
+    return isinstance(config.get("logger"), dict) and "_target_" in config["logger"]
+
+
+# ---- The typed objects, from a config that has passed the checks
+
+
+def trainer(config: Config) -> TrainerConfig:
+    return TypeAdapter(TrainerConfig).validate_python(config["trainer"])
+
+
+def checkpoint(config: Config) -> CheckpointConfig:
+    return TypeAdapter(CheckpointConfig).validate_python(config["checkpoint"])
+
+
+def early_stop(config: Config) -> EarlyStopConfig | None:
+    return TypeAdapter(EarlyStopConfig | None).validate_python(config.get("early_stop") or None)

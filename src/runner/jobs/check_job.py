@@ -6,7 +6,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from ...utils import activity, distributed
+from ...utils import activity, distributed, signals
 from ...utils.errors import RunFailed
 from ...utils.logging.console import say
 from .job import Job
@@ -16,6 +16,10 @@ REPEATS = 5
 
 class CheckJob(Job):
     def run(self) -> None:
+        with signals.interruptible():
+            self._check()
+
+    def _check(self) -> None:
         cuda = self.device.type == "cuda"
         name = f" ({torch.cuda.get_device_name(self.device)})" if cuda else ""
         place = f"host {socket.gethostname()}  device {self.device}{name}"

@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ...engine import weights
+from ...engine import precision, weights
 from ...engine.data import Data, Split
 from ...engine.evaluation import Scores, evaluate
 from ...engine.task import Task
-from ...utils import activity, checkpoint_file, distributed, files
+from ...utils import activity, checkpoint_file, distributed, files, signals
 from ...utils.errors import Failure, Refused, RunFailed
 from ...utils.logging.console import say, short, warn
 from ...utils.logging.folder import Folder
-from ...utils.logging.logger import Logger
+from ...utils.metric_names import is_held_out, is_test, is_validation
 from ...utils.run_folder import FORMAT, RunFolder
 from .. import build
 from .. import config as configs
@@ -38,6 +38,10 @@ class EvalJob(Job):
     folder: RunFolder | None = None
 
     def run(self) -> str:
+        with signals.interruptible():
+            return self._evaluate()
+
+    def _evaluate(self) -> str:
         config, ranks = self.config, self.describe_ranks()
         folder = RunFolder(distributed.on_rank_zero("naming the folder", lambda: config["run_dir"]))
         check_output(folder)
@@ -52,8 +56,8 @@ class EvalJob(Job):
         if len(set(distributed.all_gather_object(saved["step"]))) > 1:
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
         say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
-        split, dtype = data.splits[name], build.dtype(config, self.device)
-        if limit := config["trainer"]["eval_samples"]:
+        split, dtype = data.splits[name], precision.dtype(self.trainer, self.device)
+        if limit := self.trainer.eval_samples:
             warn(f"Only the first {limit} samples count. For all, set trainer.eval_samples=null.")
         # New data has no splits of its own: all of it is held out, so it is a test set.
         name = "test" if name == "all" and config["split"] is None else name
@@ -65,6 +69,9 @@ class EvalJob(Job):
             _write_predictions(folder.predictions, task, split, scores, name)
             say(f"  {name}  {messages.scores(scores.metrics, name)}")
             say(f"  summary.json and predictions.csv are in {short(folder.path)}")
+            others = [each for each in data.splits if is_held_out(each) and each != name]
+            if config["split"] is None and set(others) - {"val", "test"}:
+                say(f"  To score another set, add split={' or split='.join(others)}")
 
         distributed.on_rank_zero("writing the predictions", write)
         return str(folder.path)
@@ -81,7 +88,7 @@ class EvalJob(Job):
             metrics=scores.metrics,
         )
         configs.write(folder.config, self.config | {"run_dir": str(folder.path)})
-        Logger([Folder(folder)]).log(step, scores.media)
+        Folder(folder).log(step, scores.media)
 
     def abandon(self, failure: Failure, arose_here: bool) -> None:
         if self.folder is not None and arose_here and isinstance(failure, RunFailed):
@@ -107,12 +114,13 @@ def _choose_split(config: configs.Config, saved: Mapping[str, Any], data: Data) 
     if other and not elsewhere:
         if "all" in data.splits and config["split"] != "all":
             raise Refused(
-                "The data has changed since training, so its splits would be cut anew, and hold "
-                "training samples. Restore it, or evaluate the new samples on their own."
+                "The data has changed since training, so the train/val/test split would change, "
+                "and mix in training samples. Restore it, or evaluate the new samples on their own."
             )
         warn("The data has changed since training, so the scores may differ from the run's.")
     new = elsewhere and (other or not data.fingerprint)
     defaults = ["all", "test", "val"] if new else ["test", "val"]
+    defaults += [*filter(is_test, data.splits), *filter(is_validation, data.splits)]
     wishes = [config["split"]] if config["split"] else defaults
     for name in wishes:
         if name in data.splits and data.splits[name].size != 0:

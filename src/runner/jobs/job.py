@@ -10,15 +10,17 @@ import torch
 
 from ...utils import distributed, seeding
 from ...utils.errors import Failure
+from ..config import schema
 from .request import Request
 
 
 class Job:
     def __init__(self, request: Request, device: torch.device) -> None:
         self.request, self.config, self.device = request, request.config, device
+        self.trainer = schema.trainer(request.config)
 
     def run(self) -> str | None:
-        """Returns the folder that holds the results."""
+        """Returns the folder of the results. A stop signal raises only where the job lets it."""
         raise NotImplementedError
 
     def abandon(self, failure: Failure, arose_here: bool) -> None:

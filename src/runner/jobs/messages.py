@@ -5,48 +5,52 @@ import signal
 from collections.abc import Mapping
 from pathlib import Path
 
+from ...engine import precision
 from ...engine.state import State
 from ...engine.stopping import StopDecision
 from ...utils.logging.console import number, say, short, warn
-from ...utils.rules import usual_mode
+from ...utils.metric_names import is_held_out, is_test, split_of, usual_mode
 from ...utils.run_folder import RunFolder
-from .. import build
+from ..build import Components
 from ..config import Config, quoted
-from .preparation import Components
-from .resuming import Changes, listed
+from .existing_run import Changes, listed
 
 
-def opening(config: Config, ranks: str, parts: Components) -> None:
-    model, total, device = parts.task.model, parts.timetable.total, parts.plan.device
-    if config["trainer"]["device"] == "auto" and device.type == "cpu":
+def opening(config: Config, ranks: str, built: Components) -> None:
+    trainer, device, model = built.trainer, built.plan.device, built.task.model
+    if trainer.device == "auto" and device.type == "cpu":
         warn(f"NO GPU: CUDA is not available here, so this runs on {ranks}.")
     for name in ("early_stop", "checkpoint", "schedule"):
         monitor, mode = ((config.get(name) or {}).get(key, "") for key in ("monitor", "mode"))
         if mode and usual_mode(monitor) not in (None, mode):
             worst = "lowest" if mode == "min" else "highest"
             warn(f"{name}.mode is {mode}, so the {worst} {monitor} counts as best. Is that meant?")
+
+    sizes = []
+    for name, split in built.data.splits.items():
+        if name == "train" or is_held_out(name):
+            sizes.append(f"a stream of {name}" if split.size is None else f"{split.size:,} {name}")
+        elif name != "all":
+            warn(f"The split {name} is not scored. For that, name it val_{name} or test_{name}.")
     parameters = sum(weight.numel() for weight in model.parameters())
-    sizes = (
-        f"{'a stream of' if split.size is None else format(split.size, ',')} {name}"
-        for name, split in parts.data.splits.items()
-        if name != "all"
-    )
     say(f"Run {short(Path(config['run_dir']))}")
     say(f"{type(model).__name__} with {parameters:,} parameters; {', '.join(sizes)} samples")
-    batch_size, precision = config["data"]["batch_size"], build.precision(config, device)
-    say(f"{total:,} steps of {batch_size} samples on {ranks}, in {precision}")
+    steps = f"{built.state.total:,} steps of {built.plan.batch_size} samples"
+    say(f"{steps} on {ranks}, in {precision.name(trainer, device)}")
+    if not built.validator.splits:
+        warn("There is no validation set, so the last checkpoint stands for the best.")
 
 
-def resuming(state: State, total: int, checkpoint: Path | None, changes: Changes) -> None:
+def resuming(state: State, checkpoint: Path | None, changes: Changes) -> None:
     if checkpoint is None:
         warn("No whole checkpoint is left, so the run starts again from step 0.")
-    elif outcome := state.outcome(total):
-        more = "early_stop.patience" if outcome == "early_stopped" else "trainer.max_steps"
-        say(f"Nothing to train: the run has {_ended(outcome)}. Raise {more} for more.")
+    elif state.outcome:
+        more = "early_stop.patience" if state.outcome == "early_stopped" else "trainer.max_steps"
+        say(f"Nothing to train: the run has {_ended(state.outcome)}. Raise {more} for more.")
     else:
         say(f"Resuming at step {state.step}, from {checkpoint.name}.")
     if changes:
-        warn(f"Changed settings, now in force:{listed(changes)}")
+        warn(f"These settings have changed, and apply from now on:{listed(changes)}")
 
 
 def already_done(folder: RunFolder, changes: Changes) -> None:
@@ -83,11 +87,14 @@ def timings(spent: Mapping[str, float]) -> dict[str, float]:
 def closing(folder: RunFolder, profiled: bool = False) -> None:
     summary = folder.read_summary()
     say(f"\n{summary['reason']}\n  step  {summary['step']}")
-    if best := summary["best"]:
+    best = summary["best"]
+    if best and best["monitor"] is None:
+        say(f"  last  {short(folder.path / best['path'])}")
+    elif best:
         value = f"{best['monitor']} {number(best['value'])} at step {best['step']}"
         say(f"  best  {value}: {short(folder.path / best['path'])}")
-    if tested := scores(summary["metrics"], "test"):
-        say(f"  test  {tested}")
+    for split in dict.fromkeys(split_of(name) for name in summary["metrics"] if is_test(name)):
+        say(f"  {split}  {scores(summary['metrics'], split)}")
     if profiled:
         share = summary["seconds"]["data"] / max(summary["seconds"]["training"], 1e-3)
         say(f"  data  {share:.1%} of the training time was spent waiting for data")

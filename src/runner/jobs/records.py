@@ -1,4 +1,4 @@
-"""A training run's folder and loggers, kept true from their opening to any failure."""
+"""A training run's folder and loggers, from their opening to their end, however the run ends."""
 
 import threading
 from contextlib import suppress
@@ -8,18 +8,18 @@ from ...utils import activity, distributed
 from ...utils.errors import Failure, Interrupted, Refused, RunFailed
 from ...utils.logging.console import console, say, short, warn
 from ...utils.logging.folder import Folder
-from ...utils.logging.logger import Logger, Output
-from ...utils.logging.tensorboard import TensorBoard
+from ...utils.logging.logger import Loggers
 from ...utils.logging.terminal import Terminal
-from ...utils.logging.wandb import Wandb
 from ...utils.run_folder import DONE, RunFolder
+from .. import build
 from .. import config as configs
 from ..report import curves, sweep_table
-from . import messages, provenance, resuming
+from . import messages, provenance
+from .existing_run import ExistingRun, inspect
 from .request import Request
 from .run_lock import RunLock
 
-TRACKER_FAREWELL = 3.0  # seconds that a failed run waits for W&B
+TRACKER_CLOSE_SECONDS = 3.0  # how long a failed run waits for W&B
 
 
 class Records:
@@ -28,22 +28,25 @@ class Records:
     def __init__(self, request: Request, ranks: str) -> None:
         self.request, self.config, self.ranks = request, request.config, ranks
         self.folder = RunFolder(self.config["run_dir"])
-        self.logger = Logger()
+        self.loggers = Loggers()
         self.lock: RunLock | None = None  # on rank 0
         self.run_id = ""  # on rank 0
         self.is_open = False  # the folder is this run's to write in
         self.begun = False  # and this launch has written in it
 
-    def open(self) -> resuming.ExistingRun:
-        """Claims rank 0's folder, unless the run in it is done. A new run begins at once."""
+    def open(self) -> ExistingRun:
+        """Locks rank 0's folder, unless the run in it is done. A new run begins at once."""
 
-        def claim() -> tuple[str, resuming.ExistingRun]:
-            existing = resuming.inspect(self.folder, self.config)
+        def lock() -> tuple[str, ExistingRun]:
+            # The launcher's look may be hours old, as in a sweep. Under torchrun there was none.
+            existing = self.request.existing
+            if existing is None or existing.stamp != self.folder.stamp():
+                existing = inspect(self.folder, self.config)
             if not existing.done:
                 self.lock = RunLock(self.folder)
             return str(self.folder.path), existing
 
-        path, existing = distributed.on_rank_zero("opening the run folder", claim)
+        path, existing = distributed.on_rank_zero("opening the run folder", lock)
         self.folder, self.is_open = RunFolder(path), not existing.done
         if not existing.resumable:
             self.begin(0)
@@ -69,16 +72,10 @@ class Records:
         distributed.on_rank_zero("recording the launch", write)
 
     def start_logging(self, step: int, total: int) -> None:
-        kind, path = self.config["logger"]["kind"], self.folder.path
-
-        def tracker() -> Output:
-            if kind == "wandb":
-                return Wandb(path, self.run_id, self.config)
-            return TensorBoard(path, step + 1)
-
         def start() -> None:
+            tracker = build.tracker(self.config, self.folder.path, self.run_id, step)
             own = [Folder(self.folder), Terminal(step, total, self.config["data"]["batch_size"])]
-            self.logger = Logger(own, None if kind == "none" else tracker)
+            self.loggers = Loggers(own, tracker)
 
         distributed.on_rank_zero("opening the loggers", start)
 
@@ -87,7 +84,7 @@ class Records:
             self.folder.update_summary(**summary)
             if summary["status"] in DONE:
                 curves.draw_run(self.folder)
-            self.logger.close(self.folder.read_summary())
+            self.loggers.close(self.folder.read_summary())
             messages.closing(self.folder, self.config["trainer"]["profile"])
             if summary["status"] not in DONE:
                 messages.how_to_resume(self.folder, self.request.resume_command)
@@ -100,7 +97,7 @@ class Records:
         """Holds no collective. Rank 0 may be dead, so the rank that saw `failure` writes too."""
         folder, first = self.folder, distributed.rank() == 0
         if self.is_open and (first or arose_here):
-            # A refusal leaves an earlier run as it was, and so does a stop before it has begun.
+            # A refusal leaves an existing run as it was, and so does a stop before it has begun.
             speaks = first or isinstance(failure, Interrupted)
             if isinstance(failure, RunFailed) or (self.begun and speaks):
                 folder.mark(failure)
@@ -116,9 +113,9 @@ class Records:
 
     def _close_logger(self) -> None:
         summary = {"step": activity.current.step, "status": "failed"} | self.folder.read_summary()
-        closer = threading.Thread(target=self.logger.close, args=(summary,), daemon=True)
+        closer = threading.Thread(target=self.loggers.close, args=(summary,), daemon=True)
         closer.start()
-        closer.join(TRACKER_FAREWELL)
+        closer.join(TRACKER_CLOSE_SECONDS)
 
     def _release(self) -> None:
         console.log = None

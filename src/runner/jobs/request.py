@@ -1,8 +1,10 @@
 """What a launcher asks of the ranks."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..config import Config
+from .existing_run import ExistingRun
 
 
 @dataclass(frozen=True)
@@ -14,3 +16,9 @@ class Request:
     command: str = ""  # as the user gave it
     resume_command: str = "resume={}"  # the run's folder goes between the braces
     restarted: bool = False  # by SLURM or torchrun
+    existing: ExistingRun | None = None  # what the launcher found in the folder, if it has looked
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Request":
+        existing: Any = fields["existing"] and ExistingRun(**fields["existing"])
+        return Request(**fields | {"existing": existing})

@@ -1,4 +1,4 @@
-"""Taking a run folder for all ranks, and leaving no trace of a run that was refused."""
+"""Locking a run folder for all ranks, and leaving no trace of a run that was refused."""
 
 import shutil
 import socket
@@ -10,7 +10,7 @@ from ...utils import distributed, files
 from ...utils.errors import Refused
 from ...utils.run_folder import RunFolder
 
-SIGHT_SECONDS = 60  # NFS may remember for that long that a name did not exist
+VISIBLE_SECONDS = 60  # NFS may remember for that long that a name did not exist
 
 
 class RunLock:
@@ -30,7 +30,7 @@ class RunLock:
         self.folder.unlock()
 
     def undo_if_new(self) -> None:
-        """Removes a run that began with this claim and saved nothing, and no one else's files."""
+        """Removes a run that began under this lock and saved nothing, and no one else's files."""
         if self.folder.record in self.found or self.folder.saved():
             return
         for path in self.folder.own_paths() - self.found:
@@ -48,7 +48,7 @@ def check_shared(folder: RunFolder, timeout: float) -> None:
         return mark
 
     mark = distributed.on_rank_zero("marking the run folder", leave_mark)
-    blind = save_barrier(mark.exists, min(timeout, SIGHT_SECONDS))
+    blind = save_barrier(mark.exists, min(timeout, VISIBLE_SECONDS))
     hosts = distributed.all_gather_object(socket.gethostname())
     if blind:
         raise Refused(

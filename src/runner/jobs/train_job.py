@@ -3,21 +3,22 @@
 import math
 import time
 from contextlib import closing
-from functools import partial
 
 from ...engine import loop, weights
-from ...engine.checkpoints import Checkpoints, best, step_file
-from ...engine.evaluation import Scores, evaluate
+from ...engine.checkpoints import Checkpoints, best
+from ...engine.data import test_splits
+from ...engine.evaluation import evaluate_all
 from ...engine.stopping import StopDecision, StopSync
 from ...utils import activity, checkpoint_file, distributed, signals
 from ...utils.errors import Failure, Interrupted
-from ...utils.rules import seconds
 from ...utils.run_folder import DONE, LAST
 from .. import build
-from . import messages, preparation, resuming
+from ..build import Components
+from ..config import schema
+from . import messages, resuming
+from .existing_run import ExistingRun
 from .job import Job
 from .preflight import check_monitors
-from .preparation import Components
 from .profiling import observed
 from .records import Records
 from .run_lock import check_shared
@@ -27,104 +28,100 @@ class TrainJob(Job):
     records: Records | None = None
 
     def run(self) -> str:
-        limit = self.config["trainer"]["max_time"]
-        deadline = time.monotonic() + seconds(limit) if limit else math.inf
-        records = self.records = Records(self.request, self.describe_ranks())
-        existing = records.open()
-        if existing.done:
-            messages.already_done(records.folder, existing.changes)
-        else:
-            components, checkpoints = self._set_up(records, existing)
-            decision = self._train(records, components, checkpoints, deadline)
-            self._finish(records, components, decision)
+        deadline = time.monotonic() + (self.trainer.max_time or math.inf)
+        with signals.interruptible():  # there is nothing to save yet
+            records = self.records = Records(self.request, self.describe_ranks())
+            existing = records.open()
+            if existing.done:
+                messages.already_done(records.folder, existing.changes)
+                return str(records.folder.path)
+            built, checkpoints = self._set_up(records, existing)
+            messages.opening(self.config, records.ranks, built)
+            records.start_logging(built.state.step, built.state.total)
+        decision = self._train(records, built, checkpoints, deadline)
+        self._finish(records, built, decision)
         return str(records.folder.path)
 
     def abandon(self, failure: Failure, arose_here: bool) -> None:
         if self.records is not None:
             self.records.abandon(failure, arose_here)
 
-    def _set_up(
-        self, records: Records, existing: resuming.ExistingRun
-    ) -> tuple[Components, Checkpoints]:
-        config, folder = self.config, records.folder
-        timeout = seconds(config["trainer"]["timeout"])
+    def _set_up(self, records: Records, existing: ExistingRun) -> tuple[Components, Checkpoints]:
+        config, folder, timeout = self.config, records.folder, self.trainer.timeout
         check_shared(folder, timeout)
         activity.current.stacks = folder.live
+
+        # Build everything, from the newest whole checkpoint if there is one.
         found = distributed.on_rank_zero("reading checkpoints", lambda: resuming.survey(folder))
         with activity.slow("building the data and the model"):
-            data = preparation.training_data(config)
-            saved = checkpoint_file.read(found.newest, verify=False) if found.newest else None
-            if saved:
+            data = build.training_data(config)
+            saved = None
+            if found.newest:
+                saved = checkpoint_file.read(found.newest, verify=False)  # `survey` has done that
                 resuming.check_data(folder, saved["data"], data, existing.changes)
-            components = preparation.assemble(config, data, self.device, saved)
-        check_monitors(config, components.task, data.splits["val"], components.plan)
+            built = build.components(config, data, self.device, saved)
+        check_monitors(config, built.task, built.validator.splits, built.plan)
         description = {"config": config, "data": resuming.describe(data)}
-        checkpoints, state = Checkpoints(folder, description, timeout), components.state
+        checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout)
+
+        # Nothing can refuse the resume any more, so now the folder may change.
+        state = built.state
 
         def take_over() -> list[int]:
             resuming.repair(folder, found, state)
             checkpoints.tidy(state)
-            messages.resuming(state, components.timetable.total, found.newest, existing.changes)
+            messages.resuming(state, found.newest, existing.changes)
             return state.kept
 
         if existing.resumable:
             records.begin(state.step - state.owes_validation)
             state.kept = distributed.on_rank_zero("tidying the run folder", take_over)
-        return components, checkpoints
+        return built, checkpoints
 
     def _train(
-        self, records: Records, components: Components, checkpoints: Checkpoints, deadline: float
+        self, records: Records, built: Components, checkpoints: Checkpoints, deadline: float
     ) -> StopDecision | None:
-        config, state, timetable = self.config, components.state, components.timetable
-        messages.opening(config, records.ranks, components)
-        records.start_logging(state.step, timetable.total)
-        poll = StopSync(state.step, deadline, seconds(config["checkpoint"]["interval"]))
-        dtype = build.dtype(config, self.device)
-
-        def validate() -> Scores | None:
-            val, wants_stop = components.data.splits["val"], partial(poll.wants_stop, state.step)
-            with activity.timed("validation"):
-                return evaluate(components.task, val, "val", components.plan, dtype, wants_stop)
-
-        traces = records.folder.path / "profile" if config["trainer"]["profile"] else None
-        source = components.data.splits["train"].train_batches(components.plan, state.step)
-        batches = observed(source, traces, timetable.total - state.step)
-        train_step, logger = components.train_step, records.logger
-        accumulating = distributed.accumulating(components.plan.accumulate > 1)
-        signals.defer()
-        with closing(batches), accumulating, activity.timed("loop"):
+        state = built.state
+        traces = records.folder.path / "profile" if self.trainer.profile else None
+        source = built.data.splits["train"].train_batches(built.plan, state.step)
+        batches = observed(source, traces, state.total - state.step)
+        with closing(batches), activity.timed("loop"):
             return loop.train(
-                train_step, batches, validate, state, timetable, poll, checkpoints, logger
+                self.trainer,
+                batches,
+                built.train_step,
+                built.callbacks,
+                built.validator,
+                state,
+                StopSync(state.step, deadline, checkpoints.config.interval),
+                checkpoints,
+                records.loggers,
             )
 
-    def _finish(
-        self, records: Records, components: Components, decision: StopDecision | None
-    ) -> None:
-        status = components.state.outcome(components.timetable.total) or "interrupted"
+    def _finish(self, records: Records, built: Components, decision: StopDecision | None) -> None:
+        status = built.state.outcome or "interrupted"
         records.close(
             status=status,
             reason=messages.reason(self.config, status, decision),
-            best=best(components.state),
-            metrics=self._test(records, components) if status in DONE else {},
+            best=best(built.state),
+            metrics=self._score_the_best(records, built) if status in DONE else {},
             seconds=messages.timings(activity.current.seconds),
         )
         if decision and decision.signal:
             raise Interrupted(decision.signal)
 
-    def _test(self, records: Records, components: Components) -> dict[str, float]:
-        """The scores of the best checkpoint, which every rank reads from the disk."""
-        state, test = components.state, components.data.splits.get("test")
-        step = state.kept[0] if state.kept else state.step
-        metrics = state.validations.get(step, {})
-        if test is None:
-            return metrics
-        signals.stop_deferring()  # all is saved, so a signal may end the test at once
-        path = records.folder.checkpoints / (step_file(step) if state.kept else LAST)
-        with activity.slow("loading the best checkpoint"):
-            weights.restore(components.task, checkpoint_file.read(path, verify=False))
-        dtype = build.dtype(self.config, self.device)
-        scores = evaluate(components.task, test, "test", components.plan, dtype)
-        signals.defer()
+    def _score_the_best(self, records: Records, built: Components) -> dict[str, float]:
+        """The validation and test scores of the best checkpoint, which every rank reads."""
+        state, folder, splits = built.state, records.folder, test_splits(built.data)
+        entry = best(state)  # None if no validation gave a finite score
+        validated = state.validations.get(entry["step"] if entry else state.step, {})
+        if not splits:
+            return validated
+        path = folder.path / entry["path"] if entry else folder.checkpoints / LAST
+        with signals.interruptible():  # all is saved, so a signal may end the test at once
+            with activity.slow("loading the best checkpoint"):
+                weights.restore(built.task, checkpoint_file.read(path, verify=False))
+            scores = evaluate_all(built.task, splits, built.plan, built.validator.dtype)
         assert scores is not None
-        records.logger.log(state.step, scores.media)
-        return metrics | scores.metrics
+        records.loggers.log(state.step, scores.media)
+        return validated | scores.metrics

@@ -21,20 +21,35 @@ from . import imports
 from .rank_info import find_rank_info
 
 
-def main(exchange: Path) -> NoReturn:
+def variables(several_ranks: bool) -> dict[str, str]:
+    """The agent's and the ranks' environment variables, unless the user has set them."""
+    quiet = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # or each lost connection prints a C++ stack
+    return quiet | {"OMP_NUM_THREADS": "1"} if several_ranks else quiet
+
+
+def import_launcher() -> None:
+    """Imports once what every forked rank would import."""
+    with imports.heavy("torch._dynamo"):
+        import torch.distributed.launcher.api  # noqa: F401
+
+        from ...utils import torch_private
+        from . import rank  # noqa: F401
+
+        torch_private.import_for_optimizers()
+
+
+def main(exchange: Path, parent: int) -> NoReturn:
     order = json.loads((exchange / "order.json").read_text())
-    signals.exit_with_parent(order["caller"], whole_group=True)
+    signals.exit_with_parent(parent, whole_group=True)
     for number in signals.handled():
         signal.signal(number, lambda number, _: files.write_text(exchange / "stop", str(number)))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)  # the fork server blocks them
     sys.path[:] = order["path"]
 
-    with imports.heavy():
-        import torch._dynamo  # noqa: F401  (optimizers import it; forked ranks get it for free)
-        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-        from torch.distributed.launcher.api import LaunchConfig, elastic_launch
-
-        from . import rank  # noqa: F401
+    import_launcher()
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)  # the ranks report their own errors
@@ -55,8 +70,9 @@ def main(exchange: Path) -> NoReturn:
     except RuntimeError as error:
         cause = first_line(error)
         death = (
-            f"The nodes could not meet at {config.rdzv_endpoint}: {cause}\nStart the same command "
-            "on every node, each with its own launcher.node_rank, and check any firewall."
+            f"The rendezvous of the nodes failed at {config.rdzv_endpoint}: {cause}\n"
+            "Start the same command on every node, each with its own launcher.node_rank, and check "
+            "any firewall."
         )
     if death and not (exchange / "failure.json").exists():
         files.write_text(exchange / "death.json", json.dumps(pack(RunFailed(death))))
@@ -72,7 +88,7 @@ def _run_rank(exchange: Path, agent: int) -> None:
     def report(failure: Failure, _arose_here: bool) -> None:
         files.write_text(exchange / "failure.json", json.dumps(pack(failure)))
 
-    request = Request(**json.loads((exchange / "order.json").read_text())["request"])
+    request = Request.from_json(json.loads((exchange / "order.json").read_text())["request"])
     with signals.listening():
         try:
             (exchange / "started").touch()

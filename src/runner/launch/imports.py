@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def heavy() -> Iterator[None]:
-    """Goes around code that may import torch for the first time.
+def heavy(module: str = "torch") -> Iterator[None]:
+    """Goes around code that may import `module` for the first time.
 
     The garbage collector would search its many objects again and again, and free none. So it
     rests inside, and ignores all that exists afterwards. That would be wrong in a notebook.
     """
-    if "torch" in sys.modules:
+    if module in sys.modules:
         yield
         return
     gc.disable()

@@ -20,30 +20,27 @@ from ...utils.run_folder import RunFolder
 from ..config import Config
 from ..jobs.request import Request
 from . import placement
+from .agent import variables
+from .fork_server import ForkedAgent, ForkServer
 
 LINGER_SECONDS = 6.0  # how long ranks may take to go, once the job has a failure
 
+Agent = subprocess.Popen | ForkedAgent
 
-def run(request: Request) -> str | None:
+
+def run(request: Request, server: ForkServer | None) -> str | None:
     config = request.config
     placement.check_importable(config)
     cpu = placement.device_type(config["trainer"]["device"]) == "cpu"
     order = {
         "request": asdict(request),
-        "caller": os.getpid(),
         "path": [str(Path(entry).absolute()) for entry in sys.path],
         "launch": _launch_options(config, cpu),
     }
     with tempfile.TemporaryDirectory(prefix="ranks-", ignore_cleanup_errors=True) as name:
         exchange = Path(name)
         (exchange / "order.json").write_text(json.dumps(order))
-        signals.defer()
-        agent = subprocess.Popen(
-            [sys.executable, SOURCE / "bootstrap.py", exchange],
-            env=_environment(config, cpu),
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C reaches this process alone, which passes it on
-        )
+        agent = _start_agent(exchange, _environment(config, cpu), server if cpu else None)
         try:
             _wait(agent, exchange)
         except Interrupted as failure:
@@ -53,6 +50,17 @@ def run(request: Request) -> str | None:
         finally:
             _end_all(agent)
         return _outcome(request, exchange)
+
+
+def _start_agent(exchange: Path, environment: dict[str, str], server: ForkServer | None) -> Agent:
+    if server is not None and (forked := server.start_agent(exchange, environment)):
+        return forked
+    return subprocess.Popen(
+        [sys.executable, SOURCE / "bootstrap.py", exchange, str(os.getpid())],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C reaches this process alone, which passes it on
+    )
 
 
 def _launch_options(config: Config, cpu: bool) -> dict[str, Any]:
@@ -84,13 +92,14 @@ def _launch_options(config: Config, cpu: bool) -> dict[str, Any]:
 
 
 def _environment(config: Config, cpu: bool) -> dict[str, str]:
-    defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # or each lost connection prints a C++ stack
-    if config["trainer"]["gpus"] * config["trainer"]["nodes"] > 1:
-        defaults["OMP_NUM_THREADS"] = "1"
-    return defaults | dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
+    several_ranks = config["trainer"]["gpus"] * config["trainer"]["nodes"] > 1
+    environment = variables(several_ranks) | dict(os.environ)
+    if cpu:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
 
 
-def _wait(agent: subprocess.Popen, exchange: Path) -> None:
+def _wait(agent: Agent, exchange: Path) -> None:
     deadline = float("inf")
     while agent.poll() is None and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -102,7 +111,7 @@ def _wait(agent: subprocess.Popen, exchange: Path) -> None:
             deadline = min(deadline, time.monotonic() + LINGER_SECONDS)
 
 
-def _end_all(agent: subprocess.Popen) -> None:
+def _end_all(agent: Agent) -> None:
     """The ranks and their loader workers are all in the agent's process group."""
     deadline = time.monotonic() + 2
     with suppress(ProcessLookupError, PermissionError):
@@ -110,6 +119,7 @@ def _end_all(agent: subprocess.Popen) -> None:
             os.killpg(agent.pid, signal.SIGKILL)
             agent.wait()
             time.sleep(0.01)
+    agent.wait()  # also if it had ended by itself
 
 
 def _outcome(request: Request, exchange: Path) -> str | None:

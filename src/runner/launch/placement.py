@@ -39,17 +39,15 @@ def place(config: Config, rank_info: RankInfo | None) -> Config:
     """The config with numbers for `trainer.gpus` and `trainer.nodes`, if they can be had."""
     trainer, launcher = config["trainer"], config["launcher"]["kind"]
     gpus, nodes = trainer["gpus"], trainer["nodes"]
-    if (
-        rank_info is None and launcher == "slurm"
-    ):  # the login node says nothing about the job's nodes
+    if rank_info is None and launcher == "slurm":
+        # The login node says nothing about the job's nodes.
         gpus, device = 1 if gpus == "auto" else gpus, trainer["device"]
     else:
         device = device_type(trainer["device"])
-        gpus = (
-            _ranks_here(gpus, device)
-            if rank_info is None
-            else _ranks_of(rank_info, gpus, nodes, device)
-        )
+        if rank_info is None:
+            gpus = _ranks_here(gpus, device)
+        else:
+            gpus = _ranks_of(rank_info, gpus, nodes, device)
     if nodes == "auto":
         nodes = rank_info.nodes if rank_info else 1
 

@@ -1,4 +1,4 @@
-"""A rank's life: meet the others, do the job under the watchdog, and end as they do."""
+"""A rank's life: join the others, do the job under the watchdog, and end as they do."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ from torch.distributed import PrefixStore
 from ...utils import activity, distributed, signals
 from ...utils.errors import Failure, Refused, as_failure
 from ...utils.logging.console import console
-from ...utils.rules import seconds
+from ..config import schema
 from ..jobs.check_job import CheckJob
 from ..jobs.eval_job import EvalJob
 from ..jobs.job import Job, torch_settings
@@ -19,13 +19,14 @@ from ..jobs.request import Request
 from ..jobs.train_job import TrainJob
 from . import placement
 from .rank_info import RankInfo
-from .rendezvous import Rendezvous, meet
+from .rendezvous import Rendezvous, rendezvous
 from .watchdog import Conclude, Watchdog
 
 JOBS: dict[str, type[Job]] = {"train": TrainJob, "eval": EvalJob, "check": CheckJob}
 
+# Global, because process groups are: under torchrun, all calls of `fit` share one rendezvous.
 _jobs_so_far = count()
-_rendezvous: list[Rendezvous] = []  # at most one: under torchrun, all jobs share the process groups
+_rendezvous: list[Rendezvous] = []  # at most one
 
 
 def run(
@@ -34,8 +35,8 @@ def run(
     """Does the job in this process. Every rank gets the same folder, or raises the same failure."""
     activity.reset()
     console.muted = rank_info is not None and rank_info.rank > 0
-    trainer = request.config["trainer"]
-    device = _device(trainer["device"], rank_info)
+    trainer = schema.trainer(request.config)
+    device = _device(trainer.device, rank_info)
     job: Job | None = None
     watchdog: Watchdog | None = None
 
@@ -44,18 +45,15 @@ def run(
         if job is not None:
             job.abandon(failure, arose_here)
 
-    with torch_settings(device, trainer["deterministic"]):
+    with torch_settings(device, trainer.deterministic):
         try:
             if rank_info is not None:
-                watchdog = _join(
-                    rank_info, device, seconds(trainer["timeout"]), conclude, stop_file
-                )
+                with signals.interruptible():
+                    watchdog = _join(rank_info, device, trainer.timeout, conclude, stop_file)
             job = JOBS[request.kind](request, device)
             result = job.run()
-            signals.defer()
             distributed.barrier()
         except BaseException as error:
-            signals.defer()
             failure = as_failure(error, _whereabouts(rank_info))
             if watchdog is None:
                 conclude(failure, rank_info is None or rank_info.local_rank == 0)
@@ -88,7 +86,7 @@ def _join(
     if rank_info.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # as torchrun does; the count changes the last bits on a CPU
     if not _rendezvous:
-        _rendezvous.append(meet(rank_info, timeout))
+        _rendezvous.append(rendezvous(rank_info, timeout))
     store = PrefixStore(f"job-{next(_jobs_so_far)}", _rendezvous[0].for_watchdog)
     watchdog = Watchdog(store, rank_info.rank, rank_info.world_size, timeout, conclude, stop_file)
     if rank_info.world_size > 1 or torch.distributed.is_initialized():

@@ -29,7 +29,7 @@ class Rendezvous:
     for_watchdog: Store  # a connection of its own: a blocked call would block it too
 
 
-def meet(rank_info: RankInfo, timeout: float) -> Rendezvous:
+def rendezvous(rank_info: RankInfo, timeout: float) -> Rendezvous:
     address, port = _endpoint(rank_info)
     timeout = max(timeout, SHORTEST_WAIT)
     hosts = rank_info.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -70,9 +70,8 @@ def _endpoint(rank_info: RankInfo) -> tuple[str, int]:
         first = _scontrol("show", "hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
         # A node's name need not resolve.
         address = _scontrol("show", "node", first).partition("NodeAddr=")[2].split()[0]
-    if (
-        rank_info.by_srun and not port
-    ):  # below the ports that Linux hands out, and apart for each step
+    if rank_info.by_srun and not port:
+        # Below the ports that Linux hands out, and another one for each step.
         port = str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 12000)
     return str(address), int(port or 29500)
 

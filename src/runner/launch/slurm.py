@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from ...utils import files
+from ...utils import files, signals
 from ...utils.errors import Refused
 from ...utils.logging.console import say, short
 from ...utils.rules import seconds
@@ -47,7 +47,8 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     for request in requests:
         placement.check_importable(request.config)
     if config["launcher"]["rehearse"] and not array:  # a sweep has tried its trials already
-        preflight.run_preflight(config)
+        with signals.interruptible():
+            preflight.run_preflight(config)
 
     copies = snapshot.plan([request.config for request in requests])
     remove_folder = files.make_folder(folder)
@@ -109,4 +110,4 @@ def queued_request(file: Path) -> Request:
     """Inside the job: what `submit_all` queued."""
     requests = json.loads(file.read_text())
     sys.path.insert(0, str(file.parent / "modules"))
-    return Request(**requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])
+    return Request.from_json(requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])

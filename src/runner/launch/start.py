@@ -6,10 +6,11 @@ from pathlib import Path
 from ...utils.errors import Failure, Interrupted
 from ...utils.logging.console import complain, console
 from ...utils.run_folder import RunFolder
-from ..jobs import messages, resuming
+from ..jobs import existing_run, messages
 from ..jobs.eval_job import check_output
 from ..jobs.request import Request
 from . import local, naming, placement, rank, slurm
+from .fork_server import ForkServer
 from .rank_info import find_rank_info, restarted
 
 
@@ -23,36 +24,32 @@ def prepare(request: Request) -> Request:
         config = config | {"run_dir": str(path)}
     if request.kind == "eval":
         check_output(RunFolder(config["run_dir"]))
-    if request.kind == "train" and rank_info is None:  # among ranks, rank 0 looks for all
+    existing = None
+    if request.kind == "train" and rank_info is None:  # under torchrun or srun, rank 0 looks
         folder = RunFolder(config["run_dir"])
-        resuming.inspect(folder, config)
+        existing = existing_run.inspect(folder, config)
         if not config["launcher"].get("node_rank") and folder.is_live():
             raise folder.in_use()
-    return replace(request, config=config, restarted=restarted())
+    return replace(request, config=config, restarted=restarted(), existing=existing)
 
 
-def start(request: Request, *, apart: bool = False) -> Path | None:
+def start(
+    request: Request, server: ForkServer | None = None, *, apart: bool = False
+) -> Path | None:
     """Runs a prepared request. With `apart`, even a single rank gets a process of its own."""
     config, rank_info = request.config, find_rank_info()
     if rank_info is not None:
         folder = rank.run(request, rank_info, _show_once)
-    elif request.kind == "train" and _already_done(request):
+    elif request.existing and request.existing.done:
         folder = config["run_dir"]
+        messages.already_done(RunFolder(folder), request.existing.changes)
     elif config["launcher"]["kind"] == "slurm":
         folder = slurm.submit(request)
     elif apart or config["trainer"]["gpus"] * config["trainer"]["nodes"] > 1:
-        folder = local.run(request)
+        folder = local.run(request, server)
     else:  # in this process, so that breakpoint() works
         folder = rank.run(request, None, lambda failure, arose_here: None)
     return Path(folder) if folder else None
-
-
-def _already_done(request: Request) -> bool:
-    folder = RunFolder(request.config["run_dir"])
-    existing = resuming.inspect(folder, request.config)
-    if existing.done:
-        messages.already_done(folder, existing.changes)
-    return existing.done
 
 
 def _show_once(failure: Failure, arose_here: bool) -> None:

@@ -1,31 +1,38 @@
 """A thread on every rank that spreads stops and failures, and notices dead and stuck ranks.
 
-It talks through torch's store, which still works while a collective is blocked.
+It talks through torch's store, which still works while a collective is blocked. Each rank posts a
+`Heartbeat` there. The first failure that any rank offers becomes the failure of all, and if no rank
+makes progress, `_hang_report` works out which one the others are waiting for.
 """
 
+import faulthandler
 import json
 import os
 import re
 import signal
+import socket
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from torch.distributed import Store
 
-from ...utils import activity, signals
-from ...utils.errors import Failure, Interrupted, RunFailed, exit_status, pack, unpack
-from . import hangs
-from .heartbeat import BEAT, Heartbeat
+from ...utils import activity, distributed, signals
+from ...utils.errors import Failure, Interrupted, RunFailed, exit_status, own_frames, pack, unpack
+from ...utils.logging.console import warn
 
+BEAT = 0.2  # seconds between two heartbeats
 GRACE = 1.0  # for the main thread to come out by itself, once the job has a failure
-FAREWELL = 4.0  # the longest that a rank waits for the others to close their files
+EXIT_WAIT = 4.0  # the longest that a rank waits for the others to close their files
 
 _LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer|DistNetworkError")
 
+Status = dict[str, Any]  # one heartbeat of one rank
 Conclude = Callable[[Failure, bool], None]  # gets the agreed failure, and whether it arose here
 
 
@@ -99,14 +106,14 @@ class Watchdog:
         if dead := self._dead_sibling():
             return dead
         self._spread_stop()
-        if signals.stop.number and not signals.stop.deferred:
+        if signals.stop.number and signals.stop.interruptible:
             return Interrupted(signals.stop.number)
         if self.heartbeat.stalled < min(1.0, self.timeout):
             return None
         statuses = self.heartbeat.read_all()
         self.frozen = {r for r, each in enumerate(statuses) if each["silence"] > self.timeout / 2}
         if all(max(each["silence"], each["stalled"]) >= self.timeout for each in statuses):
-            return hangs.report(statuses, self.timeout)
+            return _hang_report(statuses, self.timeout)
         return None
 
     def _spread_stop(self) -> None:
@@ -138,7 +145,7 @@ class Watchdog:
     def _conclude(self, failure: Failure, arose_here: bool) -> Failure:
         self.conclude(failure, arose_here)
         # A launcher kills all ranks when the first one exits, so leave together.
-        deadline = time.monotonic() + FAREWELL
+        deadline = time.monotonic() + EXIT_WAIT
         with suppress(RuntimeError):
             left = self.store.add("left", 1)
             while left < self.world_size and time.monotonic() < deadline:
@@ -165,3 +172,112 @@ def _alive(pid: int) -> bool:
     except OSError:
         return False
     return True
+
+
+class Heartbeat:
+    """A rank's sign of life. Time counts in beats, so that a suspended job is no hang."""
+
+    def __init__(self, store: Store, rank: int, world_size: int, timeout: float) -> None:
+        self.store, self.rank, self.world_size, self.timeout = store, rank, world_size, timeout
+        self.beats = self.last_progress = self.slow_beats = 0
+        self.position: tuple = ()
+        self.heard: dict[int, tuple[int, int]] = {}  # rank -> its beat, and ours when it changed
+        self.dump: TextIO | None = None
+
+    @property
+    def stalled(self) -> float:
+        """Seconds since this rank last got anywhere."""
+        return (self.beats - self.last_progress) * BEAT
+
+    def post(self) -> None:
+        self.beats += 1
+        now, entered = activity.current, distributed.collectives_entered()
+        position = (now.step, now.batches, *entered)
+        if position != self.position or now.slow_work or self.world_size == 1:
+            self.position, self.last_progress = position, self.beats
+        self.slow_beats = self.slow_beats + 1 if now.slow_work else 0
+        if self.slow_beats == int(self.timeout / BEAT) + 1 and self.world_size > 1:
+            notice = f"Rank {self.rank} is still {now.slow_work}. The other ranks wait for it."
+            warn(notice, any_rank=True)
+        status = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "parent": os.getppid(),
+            "beat": self.beats,
+            "step": now.step,
+            "entered": entered,
+            "stalled": self.stalled,
+            "dump": self._arm(now.stacks),
+        }
+        if self.stalled >= self.timeout / 2:
+            main_frame = sys._current_frames()[threading.main_thread().ident or 0]
+            stack = traceback.extract_stack(main_frame)
+            status |= {"frames": own_frames(stack), "stack": "".join(stack.format())}
+        self.store.set(f"status/{self.rank}", json.dumps(status))
+
+    def read_all(self) -> list[Status]:
+        """Every rank's last post, with the seconds of its silence since."""
+        keys = [f"status/{rank}" for rank in range(self.world_size)]
+        statuses = [json.loads(status) for status in self.store.multi_get(keys)]
+        for rank, status in enumerate(statuses):
+            if self.heard.get(rank, (None,))[0] != status["beat"]:
+                self.heard[rank] = status["beat"], self.beats
+            status["silence"] = (self.beats - self.heard[rank][1]) * BEAT
+        return statuses
+
+    def close(self) -> None:
+        if self.dump is not None:
+            faulthandler.cancel_dump_traceback_later()
+            self.dump.close()
+
+    def _arm(self, folder: Path | None) -> str | None:
+        """If C code keeps the GIL, this thread stops too, and faulthandler writes the stack."""
+        if folder is None or self.world_size == 1:
+            return None
+        with suppress(OSError):
+            self.dump = self.dump or (folder / f"rank-{self.rank}.txt").open("w")
+            faulthandler.dump_traceback_later(max(self.timeout / 2, 2 * BEAT), file=self.dump)
+        return self.dump.name if self.dump else None
+
+
+def _hang_report(statuses: list[Status], timeout: float) -> RunFailed:
+    """Names the ranks that hold up a stalled job."""
+    ranks = range(len(statuses))
+    frozen = [rank for rank in ranks if statuses[rank]["silence"] >= timeout]
+    least = min(map(_progress, statuses))
+    late = frozen or [rank for rank in ranks if _progress(statuses[rank]) == least]
+    waiting = [rank for rank in ranks if rank not in late]
+
+    lines = [f"The ranks waited longer than trainer.timeout ({timeout:g}s)."]
+    for rank in late[:3]:
+        status = statuses[rank]
+        step = status["step"]
+        if rank in frozen:  # its last status is older than the stall
+            step = min(statuses[other]["step"] for other in waiting)
+        verb = "did not arrive" if waiting else "is stuck, like every other rank,"
+        stack = _dumped_stack(status) if rank in frozen else status["frames"]
+        where = f" Its stack:\n{stack}" if stack else " It is frozen, and gives no stack."
+        lines.append(f"Rank {rank} on {status['host']} {verb} at step {step}.{where}".rstrip())
+    if late[3:]:
+        lines.append(f"The same goes for ranks {late[3:]}.")
+    if waiting:
+        status = statuses[waiting[0]]
+        lines += [f"Rank {waiting[0]} on {status['host']} waits here:", status["frames"].rstrip()]
+        if not frozen and status["entered"][0] > least[0]:
+            lines.append("That is the task's own collective: every rank must call it, every time.")
+    details = [f"Rank {rank}:\n{statuses[rank].get('stack', '')}" for rank in ranks]
+    return RunFailed("\n".join(lines), "\n".join(details))
+
+
+def _progress(status: Status) -> tuple[int, ...]:
+    """Whoever has entered fewer collectives is the one that the others wait for."""
+    task, decisions, gradients = status["entered"]
+    return task, status["step"], decisions, gradients
+
+
+def _dumped_stack(status: Status) -> str:
+    """faulthandler writes the main thread last, with the innermost frame first."""
+    with suppress(OSError, TypeError):
+        frames = Path(status["dump"]).read_text().rpartition("first):\n")[2].splitlines()
+        return "\n".join(reversed(frames[:6]))
+    return ""

@@ -20,7 +20,7 @@ def compare(paths: Sequence[Path], picture: Path, width: float) -> str:
     folders = list(dict.fromkeys(run for path in paths for run in _runs_in(path.resolve())))
     home = os.path.commonpath([folder.parent for folder in folders])
     runs = {os.path.relpath(folder, home): RunFolder(load_run(folder).folder) for folder in folders}
-    settings = {name: configs.flatten(configs.read(run.config)) for name, run in runs.items()}
+    settings = {name: configs.settings(configs.read(run.config)) for name, run in runs.items()}
     scores = {name: scores_of(run) for name, run in runs.items()}
     keys = _differing(list(settings.values()))
     metrics = list(dict.fromkeys(key for each in scores.values() for key in each))

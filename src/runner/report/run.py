@@ -27,10 +27,12 @@ class Run:
 
     @property
     def config(self) -> DictConfig:
+        """The resolved config, as config.yaml has it."""
         return configs.as_node(configs.read(RunFolder(self.folder).config))
 
     @property
     def summary(self) -> dict[str, Any]:
+        """The content of summary.json."""
         return RunFolder(self.folder).read_summary()
 
     @property
@@ -83,7 +85,9 @@ class Run:
             splits = build.data(config, self._checkpoint()["data"]["info"]).splits
             if split not in splits:
                 raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
-            batches = splits[split].eval_batches(build.lone_plan(config, torch.device("cpu")))
+            batches = splits[split].eval_batches(
+                build.single_process_plan(config, torch.device("cpu"))
+            )
         while True:
             with seeding.preserved():  # not around the yield: the caller's draws are its own
                 _, batch = next(batches, (0, None))

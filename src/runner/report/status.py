@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...utils.metric_names import is_validation
 from ...utils.run_folder import RunFolder
 
 
@@ -18,5 +19,5 @@ def scores_of(folder: RunFolder) -> dict[str, Any]:
     if not scores and summary.get("best"):
         by_step = {line["step"]: line for line in folder.history()}
         line = by_step.get(summary["best"]["step"], {})
-        scores = {key: value for key, value in line.items() if key.startswith("val/")}
+        scores = {key: value for key, value in line.items() if is_validation(key)}
     return {key: value for key, value in (scores or {}).items() if not key.endswith("/samples")}

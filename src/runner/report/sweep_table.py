@@ -64,8 +64,12 @@ def final_best(trial: RunFolder) -> dict[str, Any] | None:
 def ranking(sweep: Path) -> str:
     """The settings from best to worst by the validation metric. Test scores play no part."""
     values: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    unranked = 0
     for name, trial in trials(sweep).items():
-        if best := final_best(RunFolder(sweep / name)):
+        best = final_best(RunFolder(sweep / name))
+        if best and best["monitor"] is None:
+            unranked += 1
+        elif best:
             own = (f"{k}={shown(v)}" for k, v in trial["overrides"].items() if k not in REPEATS)
             values[best["monitor"], best["mode"]][" ".join(own) or "(all)"].append(best["value"])
     tables = []
@@ -77,4 +81,6 @@ def ranking(sweep: Path) -> str:
             spread = f"± {statistics.stdev(scores):.2g}" if len(scores) > 1 else ""
             rows.append([place, setting, number(statistics.fmean(scores)), spread, len(scores)])
         tables.append(aligned(rows))
+    if unranked:
+        tables.append(f"{unranked} of the trials had no validation set, so they are not ranked.")
     return "\n\n".join(tables) or "No trial has finished."

@@ -18,6 +18,8 @@ class _Console:
     failure_shown: bool = False  # by this rank or another, so the command need not repeat it
 
 
+# Global, like sys.stdout, so that any module can call `say`. A rank sets `muted`, a run sets `log`,
+# and the progress bar sets `bar`.
 console = _Console()
 
 

@@ -1,11 +1,14 @@
-"""What `Task.score` may return besides numbers."""
+"""What `Task.score` and `Callback.on_step` may return besides numbers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+
+BINS = 64
 
 
 @dataclass(frozen=True)
@@ -15,19 +18,53 @@ class Image:
     pixels: Tensor
 
     def as_rgb(self) -> np.ndarray:
+        """The picture as bytes, of shape (height, width, 3)."""
         scaled = self.pixels.detach().float().clamp(0, 1).mul(255).round().byte()
         return scaled.expand(3, -1, -1).permute(1, 2, 0).contiguous().cpu().numpy()
 
 
 @dataclass(frozen=True)
 class Text:
+    """Plain text, such as a generated sample."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table: the names of its columns, and a sequence of cells for each row."""
+
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
 
-Media = Image | Text | Table
+class Histogram:
+    """The distribution of a tensor's finite values, as 64 `counts` between 65 `edges`.
+
+    They are counted at once, on the tensor's device, so the tensor may change afterwards.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        values = torch.as_tensor(values).detach().flatten()
+        self.counts: list[int] = [0] * BINS
+        # In pieces: a copy of a large tensor in float64 may not fit beside the model.
+        pieces = [piece for piece in values.split(2**22) if piece.isfinite().any()]
+        ends = [end.item() for piece in pieces for end in _finite(piece).aminmax()]
+        low, high = min(ends, default=0.0), max(ends, default=0.0)
+        if low == high:
+            margin = max(abs(low), 1) / 2
+            low, high = low - margin, high + margin
+        edges = torch.linspace(low, high, BINS + 1, dtype=torch.float64)
+        self.edges: list[float] = edges.tolist()
+        for piece in pieces:
+            # Not torch.histc, which trainer.deterministic forbids on a GPU.
+            bins = torch.bucketize(_finite(piece), edges[1:-1].to(piece.device), right=True)
+            counts = bins.bincount(minlength=BINS).tolist()
+            self.counts = [old + new for old, new in zip(self.counts, counts, strict=True)]
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values[values.isfinite()].double()
+
+
+Media = Image | Text | Table | Histogram

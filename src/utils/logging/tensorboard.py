@@ -5,35 +5,50 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ..metric_names import is_test
 from .console import aligned
-from .logger import Numbers, Output
-from .media import Image, Media, Text
+from .logger import BuiltInLogger, Numbers
+from .media import Histogram, Image, Media, Text
 
 
-class TensorBoard(Output):
+class TensorBoard(BuiltInLogger):
     def __init__(self, folder: Path, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # purge_step hides the points that a resumed run is about to log again.
         self.writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step)
 
-    def numbers(self, step: int, values: Numbers) -> None:
+    def log_numbers(self, step: int, values: Numbers) -> None:
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
 
-    def media(self, step: int, name: str, item: Media) -> None:
+    def log_media(self, step: int, name: str, item: Media) -> None:
         if isinstance(item, Image):
             self.writer.add_image(name, item.as_rgb(), step, dataformats="HWC")
+            return
+        if isinstance(item, Histogram):
+            self._log_histogram(step, name, item)
             return
         text = item.text if isinstance(item, Text) else aligned([item.columns, *item.rows])
         # TensorBoard renders Markdown, and an indented block stays as it is.
         self.writer.add_text(name, textwrap.indent(text, "    "), step)
+
+    def _log_histogram(self, step: int, name: str, item: Histogram) -> None:
+        # TensorBoard also wants the values' sum and sum of squares. The bins' centres stand in.
+        edges, counts = np.array(item.edges), np.array(item.counts)
+        centres = (edges[:-1] + edges[1:]) / 2
+        moments = counts.sum(), counts @ centres, counts @ centres**2
+        self.writer.add_histogram_raw(
+            name, edges[0], edges[-1], *moments, item.edges[1:], item.counts, step
+        )
 
     def flush(self) -> None:
         self.writer.flush()
 
     def close(self, summary: Mapping[str, Any]) -> None:
         for name, value in summary.get("metrics", {}).items():
-            if name.startswith("test/") and value is not None:
+            if is_test(name) and value is not None:
                 self.writer.add_scalar(name, value, summary["step"])
         self.writer.close()

@@ -8,13 +8,14 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from ..metric_names import is_validation, split_of
 from .console import console, number, say
-from .logger import Numbers, Output
+from .logger import BuiltInLogger, Numbers
 
 LINE_SECONDS = 5  # between plain lines, so that a fast run does not flood its log
 
 
-class Terminal(Output):
+class Terminal(BuiltInLogger):
     def __init__(self, step: int, total: int, batch_size: int) -> None:
         self.total, self.batch_size = total, batch_size
         self.recent = deque([(time.monotonic(), step)], maxlen=20)
@@ -38,12 +39,16 @@ class Terminal(Output):
         console.bar = bar.console
         return bar
 
-    def numbers(self, step: int, values: Numbers) -> None:
+    def log_numbers(self, step: int, values: Numbers) -> None:
         losses = {k: v for k, v in values.items() if k.startswith("train/") and k.endswith("loss")}
         self.losses = _listed(losses).replace("train/", "") or self.losses
-        scores = {k: v for k, v in values.items() if k.startswith("val/") and k != "val/samples"}
-        if scores:
-            say(f"step {step}/{self.total}  {self.losses}  {_listed(scores)}")
+        if splits := dict.fromkeys(split_of(name) for name in values if is_validation(name)):
+            start = f"step {step}/{self.total}  {self.losses}"
+            for split in splits:  # a line for each validation set
+                scores = {k: v for k, v in values.items() if split_of(k) == split}
+                del scores[f"{split}/samples"]
+                say(f"{start}  {_listed(scores)}")
+                start = " " * len(start)
         elif self.bar is None and time.monotonic() - self.last_line >= LINE_SECONDS:
             self.last_line = time.monotonic()
             say(f"step {step}/{self.total}  {self._status(step)}")

@@ -8,18 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..errors import first_line
 from ..run_folder import DONE
 from .console import say, short, warn
-from .logger import Numbers, Output
-from .media import Image, Media, Text
+from .logger import BuiltInLogger, Numbers
+from .media import Histogram, Image, Media, Text
 
 CONNECT_SECONDS = 20
 FINISH_SECONDS = 20
 UPLOAD_SECONDS = 600
 
 
-class Wandb(Output):
+class Wandb(BuiltInLogger):
     def __init__(self, folder: Path, run_id: str, config: dict[str, Any]) -> None:
         import wandb
 
@@ -74,18 +76,18 @@ class Wandb(Output):
         run.define_metric("*", step_metric="step")
         return run
 
-    def numbers(self, step: int, values: Numbers) -> None:
+    def log_numbers(self, step: int, values: Numbers) -> None:
         self.waiting.append({"step": step, **values})
 
     def progress(self, step: int) -> None:
-        # `numbers` comes when the GPU stands idle, and this while it is busy.
+        # `log` comes when the GPU stands idle, and this while it is busy.
         self.flush()
 
     def flush(self) -> None:
         while self.waiting:
             self.run.log(self.waiting.pop(0))
 
-    def media(self, step: int, name: str, item: Media) -> None:
+    def log_media(self, step: int, name: str, item: Media) -> None:
         import wandb
 
         value: Any
@@ -93,6 +95,8 @@ class Wandb(Output):
             value = wandb.Image(item.as_rgb())
         elif isinstance(item, Text):
             value = wandb.Html(f"<pre>{html.escape(item.text)}</pre>", data_is_not_path=True)
+        elif isinstance(item, Histogram):
+            value = wandb.Histogram(np_histogram=(np.array(item.counts), np.array(item.edges)))
         else:
             value = wandb.Table(list(item.columns), [list(row) for row in item.rows])
         self.waiting.append({"step": step, name: value})

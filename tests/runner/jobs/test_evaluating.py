@@ -17,7 +17,7 @@ from instep import (
     load_run,
 )
 from tests import ROOT, kit
-from tests.helpers import EVAL, contents, fit_tiny, read_notes, summary
+from tests.helpers import EVAL, contents, fit_tiny, read_notes, scores_on, summary
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def test_the_command_needs_only_the_run_and_gives_its_scores_on_other_ranks(star
         "trainer.device=cpu",
         cwd=Path("elsewhere").absolute(),
     ).ends()
-    expected = {name: value for name, value in metrics.items() if name.startswith("test/")}
+    expected = scores_on("test", metrics)
     assert summary("elsewhere/out")["metrics"] == pytest.approx(expected, rel=1e-12)
     lines = Path("elsewhere/out/predictions.csv").read_text().splitlines()
     assert len(lines) == 798 and lines[0].startswith("index,label,prediction")

@@ -7,6 +7,10 @@ import pytest
 import torch
 
 from instep import Refused, RunFailed, evaluate, fit, load_config, load_run
+from instep.runner import config as configs
+from instep.runner.cli import preparing
+from instep.runner.config import checks
+from instep.runner.launch.start import start as launch
 from tests.helpers import (
     CONF,
     assert_same_run,
@@ -275,3 +279,21 @@ def test_a_run_that_failed_before_its_first_save_starts_over_with_any_settings(i
     inject()
     assert fit_tiny("run", "model.plain=true").status == "finished"
     assert not Path("run/error.txt").exists()
+
+
+def test_a_launch_inspects_its_folder_once(monkeypatch):
+    fit_tiny("run", "trainer.max_steps=4")
+    looks, read = [], configs.read
+    monkeypatch.setattr(configs, "read", lambda path: looks.append(path) or read(path))
+    fit_tiny("run", "trainer.max_steps=8")
+    assert looks == [Path("run/config.yaml").absolute()]
+
+
+def test_a_folder_that_another_run_has_taken_since_the_inspection_is_refused():
+    config = checks.checked(load_config(["experiment=tiny", "run_dir=run"], CONF))
+    waiting = preparing.request("train", config, "a sweep's later trial")
+    fit_tiny("run", "seed=1")
+    before = contents("run")
+    with pytest.raises(Refused, match="seed: 1 -> 0"):
+        launch(waiting)
+    assert contents("run") == before

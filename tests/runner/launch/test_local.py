@@ -19,7 +19,8 @@ from tests.helpers import TINY, TRAIN, assert_same_run, summary
 
 def test_eight_ranks_train_on_real_images_and_stop_early_together(start):
     stop = ["+early_stop=loss", "early_stop.patience=1", "early_stop.min_delta=1"]
-    done = start(*TRAIN, "trainer.gpus=8", *stop, env={"CUDA_VISIBLE_DEVICES": ""}).ends()
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}
+    done = start(*TRAIN, "trainer.gpus=8", *stop, env=no_gpu, cold=True).ends()
     (folder,) = Path("runs").iterdir()
     result = summary(folder)
     assert (result["status"], result["step"], result["world_size"]) == ("early_stopped", 46, 8)

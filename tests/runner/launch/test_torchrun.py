@@ -57,7 +57,7 @@ def test_a_count_that_contradicts_the_job_is_refused_with_both_numbers(start):
 
 @pytest.fixture
 def hosts():
-    """Two network namespaces joined by a cable, or this host twice where we may not make them."""
+    """Two network namespaces joined by a cable."""
     names = [f"test{uuid.uuid4().hex[:6]}{node}" for node in (0, 1)]
 
     def ip(words):
@@ -75,11 +75,9 @@ def hosts():
                 "link set lo up",
             ):
                 made = made and ip(f"-n {name} {words}")
-        yield (
-            ([["ip", "netns", "exec", name] for name in names], "10.77.0.1")
-            if made
-            else ([[], []], "127.0.0.1")
-        )
+        if not made:
+            pytest.skip("needs `ip` and the right to make network namespaces")
+        yield [["ip", "netns", "exec", name] for name in names], "10.77.0.1"
     finally:
         for name in names:
             ip(f"netns delete {name}")

@@ -27,9 +27,9 @@ def test_a_ranks_exception_is_shown_once_with_the_users_frames(tiny):
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_killed_rank_is_named_and_ends_all(tiny, rank):
-    run = tiny(
-        "trainer.gpus=3", "data.num_workers=1", fault={"what": "kill", "rank": rank, "step": 12}
-    )
+    fault = {"what": "kill", "rank": rank, "step": 12}
+    # Only a cold command has to silence torch's C++ log itself.
+    run = tiny("trainer.gpus=3", "data.num_workers=1", fault=fault, cold=rank == 0)
     run.wait_for_note("fault")
     assert run.ends(1, within=10).output.count(f"Rank {rank} ") == 1 and "killed" in run.output
     assert "Traceback" not in run.output and "gloo" not in run.output

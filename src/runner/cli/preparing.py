@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from ...utils.errors import Refused
 from ...utils.run_folder import RunFolder, find_checkpoint
 from .. import config as configs
-from ..config import Config, checks
+from ..config import Config, schema
 from ..config.composing import Composer, given
 from ..config.targets import check_targets
 from ..jobs.request import Request
@@ -54,7 +54,10 @@ def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> Dict
 
     stored = checkpoint_file.read(path)["config"]
     own = Composer(composer.config_dir, "eval").compose([])
-    stored["launcher"] = {}
+    # What only training needs may not even be importable here.
+    stored |= {"launcher": {}, "callbacks": {}}
+    if schema.has_own_logger(stored):
+        stored["logger"] = {}
     for key, value in configs.resolve(own).items():
         stored[key] = stored[key] | value if isinstance(value, dict) else value
     stored |= {"ckpt": str(path), "init_from": None}
@@ -65,9 +68,8 @@ def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> Dict
     return node
 
 
-def make(kind: str, node: DictConfig, command: str, resume_command: str = "resume={}") -> Request:
-    """Runs every check that needs no rank, the cheapest first."""
-    config: Config = checks.checked(node)
+def request(kind: str, config: Config, command: str, resume_command: str = "resume={}") -> Request:
+    """Takes a config from `checks.checked`, and runs the remaining checks, which import torch."""
     if kind == "check":
         config = {section: config[section] for section in ("trainer", "launcher")}
     else:

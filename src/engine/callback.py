@@ -1,0 +1,52 @@
+"""Your own code, run every so many steps."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..utils import seeding
+from ..utils.logging.media import Media
+from .evaluation import eval_mode, numbers_and_media
+from .step import TrainStep
+from .task import Task
+
+
+class Callback:
+    """Code that runs every so many steps. Configure it as `callbacks.NAME: {_target_, every}`."""
+
+    def on_step(self, task: Task, step: int) -> Mapping[str, float | Tensor | Media] | None:
+        """Runs on every rank after each `every`-th step, in eval mode and without gradients.
+
+        What it returns on rank 0 is logged as `NAME/KEY`. It is never a part of the CUDA graph, so
+        it may read values back from the GPU. Its own attributes are not saved in checkpoints.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs an on_step(task, step) method.")
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """A run's callbacks by name, each with its `every`."""
+
+    configured: Mapping[str, tuple[Callback, int]]
+
+    def is_due(self, step: int) -> bool:
+        return any(step % every == 0 for _, every in self.configured.values())
+
+    def run(self, train_step: TrainStep, step: int) -> tuple[dict[str, float], dict[str, Media]]:
+        """Runs those that are due, and returns their numbers and their media."""
+        task, plan = train_step.task, train_step.plan
+        numbers: dict[str, float] = {}
+        media: dict[str, Media] = {}
+        for name, (callback, every) in self.configured.items():
+            if step % every == 0:
+                # The same draws on every rank, and in a resumed run.
+                seeding.seed_all("callback", plan.seed, step, name, device=plan.device)
+                with train_step.between_steps(f"the callback {name}"), eval_mode(task):
+                    returned = callback.on_step(task, step)
+                own_numbers, own_media = numbers_and_media(returned, name, f"The callback {name}")
+                numbers |= own_numbers
+                media |= own_media
+        # A callback may change the weights, as pruning does. The ranks must not drift apart.
+        train_step.strategy.broadcast_weights()
+        return numbers, media

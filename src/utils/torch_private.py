@@ -1,0 +1,75 @@
+"""Every use of torch's private interface. If a new torch breaks one, mend it here.
+
+What only helps to explain a fault gives a neutral answer when torch has changed, so it can never
+end a run.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
+
+BatchNormBase = nn.modules.batchnorm._NormBase
+
+
+def divide_all_(tensors: list[Tensor], divisor: Tensor) -> None:
+    """In place, and with a few GPU kernels for the whole list."""
+    torch._foreach_div_(tensors, divisor)
+
+
+def broadcast_coalesced(group: Any, tensors: Sequence[Tensor]) -> None:
+    """Sends rank 0's tensors in buckets of 256 MiB, as DDP does at its start."""
+    dist._broadcast_coalesced(group, list(tensors), 256 * 2**20, 0)
+
+
+def persistent_buffers(module: nn.Module) -> list[Tensor]:
+    """The module's own buffers that its state dict holds."""
+    buffers = module.named_buffers(recurse=False)
+    return [buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set]
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """All that a module holds, with each buffer under its own name."""
+    found = vars(module) | module._buffers
+    del found["_buffers"]
+    return found
+
+
+def times_changed(tensor: Tensor) -> int:
+    """Rises with every change in place."""
+    return tensor._version
+
+
+def shut_down_workers(loader_iterator: Iterator[Any]) -> None:
+    loader_iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def import_for_optimizers() -> None:
+    """What the first optimizer would import. Forked ranks then share one import."""
+    with suppress(ImportError):
+        import torch._dynamo  # noqa: F401
+
+
+def collectives_entered(group: Any) -> int:
+    """For the report of a hang."""
+    with suppress(Exception):
+        backends = [group._get_backend(device) for device in group._device_types]
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    return 0
+
+
+def has_unsynced_gradients(ddp: Any) -> bool:
+    """For a clear message. Without it, DDP raises an error of its own in the next step."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    except (AttributeError, TypeError):
+        pass
+    return False

@@ -1,0 +1,40 @@
+"""CPU ranks are forked from the command, after it has imported torch and before it has more."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import TINY, TRAIN, assert_same_run
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks the ranks")
+
+MODULE = """
+import os
+from tests import kit
+kit.note("imported", threads=os.environ.get("OMP_NUM_THREADS"))
+class Net(kit.Net): ...
+"""
+
+
+def test_torch_is_imported_once_and_the_users_module_by_every_rank(start, unbroken, monkeypatch):
+    reference = unbroken(2)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    Path("own.py").write_text(MODULE)
+    words = [*TRAIN, *TINY, "trainer.gpus=2", "model._target_=own.Net", "run_dir=run"]
+    done = start(*words, env={"PYTHONPROFILEIMPORTTIME": "1"}, cold=True).ends()
+    assert len(re.findall(r"(?m)^import time:.*\| +torch$", done.output)) == 1
+    threads = {note["pid"]: note["threads"] for note in done.notes("imported")}
+    assert threads == {done.process.pid: None} | {note["pid"]: "1" for note in done.notes("seen")}
+    assert_same_run("run", reference)
+
+
+def test_a_sweep_goes_on_with_new_processes_if_the_server_is_killed(tiny, unbroken):
+    sweep = tiny("-m", "seed=1,0", fault={"what": "dawdle", "step": 15})
+    sweep.wait_for_note("dawdling")
+    (server,) = [process for process in sweep.alive() if process.ppid() == sweep.process.pid]
+    server.kill()
+    (sweep.notes_folder / "hurry").touch()
+    assert "Traceback" not in sweep.ends(None).output
+    assert_same_run("run/seed-0", unbroken(1))
