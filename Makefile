@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test quick lint
+.PHONY: train test quick lint gpu-check
 
 train: .venv/.base
 	$(BIN)/python src/train.py $(value ARGS)
@@ -13,10 +13,15 @@ test: .venv/.dev
 quick: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses=2 -m "not slow" $(value ARGS)
 
+gpu-check: .venv/.benchmark
+	$(BIN)/python scripts/gpu_check.py $(value ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	@# The link lets mypy see src/ under the name that tasks import.
+	@mkdir -p .venv/typed && ln -sfn ../../src .venv/typed/instep
+	MYPYPATH=.venv/typed $(BIN)/mypy --package instep
 	$(BIN)/lint-imports
 
 $(BIN)/python:
@@ -31,3 +36,7 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@ .venv/.base
+
+.venv/.benchmark: .venv/.dev
+	$(BIN)/python -m pip install --editable '.[dev,benchmark]'
+	touch $@

@@ -1,7 +1,12 @@
 import sys
+from pathlib import Path
 
+import pytest
+
+from instep import load_config
+from scripts import gpu_check
 from scripts.benchmarks import OURS, results
-from scripts.benchmarks.cases import Case, Target
+from scripts.benchmarks.cases import Case, Target, gpu_cases
 from tests import ROOT
 
 
@@ -18,3 +23,36 @@ def test_the_benchmark_reports_a_missed_target_and_an_unlike_loss(tmp_path):
     assert "0.50, target 1.00: MISSED" in table and table.count("like loss") == 1
     results.chart([results.Measured(case, figures)], tmp_path / "chart.png")
     assert (tmp_path / "chart.png").stat().st_size
+
+
+@pytest.mark.slow
+def test_the_gpu_check_writes_each_result_at_once_and_goes_on_after_a_bad_part(tmp_path):
+    out = tmp_path / "out"
+    parts = {
+        "fails": [["-c", "raise SystemExit('no luck')"], ["-c", "print('never run')"]],
+        "hangs": [["-c", "import time; print('half a result'); time.sleep(999)"]],
+        "absent": [],
+        "reads": [["-c", f"print(open({str(out / 'results.txt')!r}).read())"]],
+    }
+    assert not gpu_check.run_parts(parts, out, tmp_path, seconds=3)
+    verdicts = [line.partition(",")[0] for line in (out / "results.txt").read_text().splitlines()]
+    assert verdicts == ["fails: FAILED", "hangs: OUT OF TIME", "absent: skipped", "reads: passed"]
+    assert (out / "fails.txt").read_text() == "no luck\n"
+    assert (out / "hangs.txt").read_text().startswith("half a result\n")
+    assert "hangs: OUT OF TIME" in (out / "reads.txt").read_text()
+
+
+def test_the_gpu_check_holds_every_gpu_case_and_valid_recipes():
+    commands = [c for part in gpu_check.parts(Path(), Path("t"), None).values() for c in part]
+    cases = [word for command in commands for word in command if word.startswith("gpu-")]
+    assert sorted(cases) == sorted(gpu_cases())
+    recipes = [load_config(command[1:]) for command in commands if command[0] == "src/train.py"]
+    assert [recipe.seed for recipe in recipes][:3] == [0, 1, 2]
+    assert gpu_check.PART_SECONDS + gpu_check.STOP_SECONDS < 8 * 60
+
+
+def test_the_gpu_check_does_not_pass_without_a_gpu(start):
+    script = ROOT / "scripts" / "gpu_check.py"
+    assert (
+        "no GPU" in start(sys.executable, script, env={"CUDA_VISIBLE_DEVICES": ""}).ends(2).output
+    )
