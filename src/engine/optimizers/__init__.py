@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..utils.errors import Refused
-from .task import OptimizerFactory
+from ...utils.errors import Refused
+from ..task import OptimizerFactory
 
 
 def trainable_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
