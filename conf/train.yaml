@@ -26,6 +26,7 @@ data:
   batch_size: 128        # of all ranks together
   eval_batch_size: null  # on one rank, and never split; null: batch_size, but at most 128
   num_workers: 0         # loader processes for each rank; data on the device needs none
+  skip_unreadable: 0     # how many samples that raise an error the whole run may leave out
 
 checkpoint:
   keep: 1           # how many of the best to keep; of two equal scores, the earlier wins

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .utils.errors import Refused, RunFailed
     from .utils.logging.logger import Logger
     from .utils.logging.media import Histogram, Image, Table, Text
-    from .utils.metrics import Mean, Rows
+    from .utils.metrics import Mean, Rows, Sum
 
 _HOMES = {
     "api": ["load_config", "fit", "evaluate"],
@@ -27,7 +27,7 @@ _HOMES = {
     "utils.errors": ["Refused", "RunFailed"],
     "utils.logging.logger": ["Logger"],
     "utils.logging.media": ["Histogram", "Image", "Table", "Text"],
-    "utils.metrics": ["Mean", "Rows"],
+    "utils.metrics": ["Mean", "Rows", "Sum"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

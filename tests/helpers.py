@@ -144,15 +144,30 @@ def assert_same_run(folder, reference):
     """Bit for bit: weights, optimizer, loss scale, the logged values and every decision."""
     ours, theirs = checkpoint(folder), checkpoint(reference)
     for key in ("model", "task"):
-        torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=0)
+        assert_same_bits(ours[key], theirs[key])
     for phase, other in zip(ours["phases"], theirs["phases"], strict=True):
-        torch.testing.assert_close(phase["optimizer"], other["optimizer"], rtol=0, atol=0)
+        assert_same_bits(phase["optimizer"], other["optimizer"])
+        if "running" in other:  # the first release did not store it
+            assert_same_bits(phase["running"], other["running"])
         assert phase["scaler"] == other["scaler"]
     for key in ("step", "kept", "validations"):
         assert ours[key] == theirs[key]
     for key in ("status", "best", "metrics"):
         assert summary(folder)[key] == summary(reference)[key]
     assert Path(folder, "metrics.jsonl").read_text() == Path(reference, "metrics.jsonl").read_text()
+
+
+def assert_same_bits(one, other):
+    if isinstance(one, dict):
+        assert one.keys() == other.keys()
+        one, other = list(one.values()), [other[key] for key in one]
+    if isinstance(one, list | tuple):
+        for pair in zip(one, other, strict=True):
+            assert_same_bits(*pair)
+    elif torch.is_tensor(one):
+        torch.testing.assert_close(one, other, rtol=0, atol=0)
+    else:
+        assert one == other
 
 
 def largest_gap(weights, others):

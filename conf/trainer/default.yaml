@@ -16,6 +16,8 @@ clip_norm: null   # the largest norm of a phase's gradient
 compile: false    # torch.compile each phase's loss
 cuda_graph: auto  # replay the whole step as one graph; auto: on one GPU
 
+skip_nonfinite: 0  # how many steps with a NaN or infinite loss or gradient the whole run may skip
+
 deterministic: false           # the same bits on a GPU too, at some cost in speed
 sync_batchnorm: false          # BatchNorm over all ranks' samples; GPUs only
 find_unused_parameters: false  # for models that skip some parameters in some steps

@@ -1,6 +1,8 @@
 """`data=dataset`: anyone's torch Datasets as the engine's `Data`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,12 @@ from ..engine.data import Data, Split
 from ..utils.errors import Refused
 from ..utils.metric_names import is_held_out, is_validation
 from ..utils.rules import Count, Fraction, Index
-from .loaders import splitting, tensors
+from .loaders import peeking, splitting, tensors
 from .loaders.indexed import IndexedSplit
 from .loaders.streams import StreamSplit
 
 LEAST_CLASS_SIZE = 10  # on average, for a cut by class
+FIRST_SAMPLES = 100  # are searched for one that is not None
 
 
 def from_datasets(
@@ -97,10 +100,22 @@ def from_datasets(
     if trained_on is not None and val is None and test is None:
         splits["all"] = split(train)
     info = _facts(train, found)
-    first = splits["train"].sample(0) if isinstance(splits["train"], IndexedSplit) else train[0]
-    if isinstance(first, tuple | list) and hasattr(first[0], "shape"):
-        info = {"input_shape": list(first[0].shape)} | info
-    return Data(splits, info)
+    if isinstance(splits["train"], IndexedSplit):
+        shape = peeking.peek(partial(_input_shape, splits["train"]))
+    else:
+        shape = list(train.tensors[0].shape[1:])
+    return Data(splits, info if shape is None else {"input_shape": shape} | info)
+
+
+def _input_shape(split: IndexedSplit) -> list[int] | None:
+    """Of the first sample that there is."""
+    for index in range(min(split.size, FIRST_SAMPLES)):
+        with suppress(Exception) if peeking.allowed_unreadable() else nullcontext():
+            sample = split.sample(index)
+            if sample is not None:
+                has_shape = isinstance(sample, tuple | list) and hasattr(sample[0], "shape")
+                return list(sample[0].shape) if has_shape else None
+    return None
 
 
 def _fits_on_device(dataset: Any) -> bool:

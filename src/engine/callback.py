@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..utils import seeding
 from ..utils.logging.media import Media
-from .evaluation import eval_mode, numbers_and_media
+from .evaluation import numbers_and_media
+from .modes import eval_mode
 from .step import TrainStep
 from .task import Task
 

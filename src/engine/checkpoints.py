@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..utils import activity, checkpoint_file, distributed, files
-from ..utils.errors import RunFailed
+from ..utils.errors import Refused, RunFailed
 from ..utils.run_folder import BEST, LAST, PREVIOUS, RunFolder
 from .config import CheckpointConfig
 from .state import State
@@ -65,6 +65,8 @@ class Checkpoints:
                     files.link(last, self.folder / PREVIOUS)
             files.flush(self.folder)
             self.tidy(state)  # older files go only once the new one is safe
+        except Refused as error:  # the task's state has come to hold something that cannot be saved
+            raise RunFailed(f"Step {state.step} was not saved. {error}") from None
         except OSError as error:
             raise RunFailed(
                 f"The checkpoint of step {state.step} could not be saved in {self.folder}: "

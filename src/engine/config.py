@@ -12,7 +12,7 @@ A new `trainer.NAME` takes three edits:
 from dataclasses import dataclass
 from typing import Literal
 
-from ..utils.rules import Count, Duration, Extends, Fixed, Mode, Name, NotNegative, Positive
+from ..utils.rules import Count, Duration, Extends, Fixed, Index, Mode, Name, NotNegative, Positive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,7 @@ class TrainerConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     accumulate: Count
     clip_norm: Positive | None
+    skip_nonfinite: Index = 0  # a copy of the first release's YAML file lacks this key
     compile: bool
     cuda_graph: bool | Literal["auto"]
 

@@ -8,24 +8,27 @@ undone.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..utils import distributed, seeding
 from ..utils.errors import RunFailed, first_line
+from ..utils.logging import wandb_calls
 from ..utils.logging.console import say
-from ..utils.metrics import Mean
+from ..utils.metrics import Mean, Metrics, Sum
 from ..utils.torch_private import tree_flatten, tree_unflatten
 from . import python_state
 from .config import TrainerConfig
 from .data import Batch, Plan
+from .optimizers import is_capturable, parts
 
-Logged = list[dict[str, Mean]]
+Logged = list[Metrics]
 Step = Callable[[list[Batch]], Logged]
 
 
@@ -41,10 +44,15 @@ def is_wanted(trainer: TrainerConfig, plan: Plan) -> bool:
 
 class GraphedStep:
     def __init__(
-        self, eager: Step, task: nn.Module, device: torch.device, capturable: bool, warmup: int
+        self,
+        eager: Step,
+        task: nn.Module,
+        optimizers: Sequence[Optimizer],
+        device: torch.device,
+        warmup: int,
     ) -> None:
         self.eager, self.task, self.device, self.warmup_left = eager, task, device, warmup
-        self.obstacle = "" if capturable else "its optimizer is neither fused nor capturable"
+        self.optimizers = [part for optimizer in optimizers for part in parts(optimizer)]
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, batches: list[Batch]) -> Logged:
@@ -59,7 +67,7 @@ class GraphedStep:
             if isinstance(leaf, Tensor):
                 static.copy_(leaf)
         self.graph.replay()
-        return [{name: _copy(mean) for name, mean in means.items()} for means in self.outputs]
+        return [{name: _copy(each) for name, each in metrics.items()} for metrics in self.outputs]
 
     @contextmanager
     def watching(self, who: str) -> Iterator[None]:
@@ -67,11 +75,16 @@ class GraphedStep:
         if self.graph is None:
             yield
             return
-        before = python_state.digests(self.task, self.device)
+        before = python_digests(self.task, self.optimizers, self.device)
         yield
-        if changed := python_state.changes(before, python_state.digests(self.task, self.device)):
-            self.graph = None
-            say(f"The step runs eagerly from now on, because {who} changed {changed[0]} in Python.")
+        after = python_digests(self.task, self.optimizers, self.device)
+        if changed := python_state.changes(before, after):
+            self.give_up(f"{who} changed {changed[0]} in Python")
+
+    def give_up(self, reason: str) -> None:
+        if self.graph is not None or self.warmup_left:
+            self.graph, self.warmup_left = None, 0
+            say(f"The step runs eagerly from now on, because {reason}.")
 
     def _watch_and_capture(self, batches: list[Batch]) -> Logged:
         """One more eager step, watched; then the capture, if every rank can do it."""
@@ -84,14 +97,21 @@ class GraphedStep:
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         after = self._host_state()
-        found = [self.obstacle]
+        found = []
+        if not all(map(is_capturable, self.optimizers)):
+            found.append("its optimizer is neither fused nor capturable")
+        if wandb_calls.calls.watching:
+            found.append("wandb.watch has added hooks")
         for warning in caught:
             if "called a synchronizing" in str(warning.message):
                 line = f"{Path(warning.filename).name}:{warning.lineno}"
                 found.append(f"it waits for the GPU at {line}")
         found += python_state.changes(before, after)
-        if any(isinstance(x, Tensor) and not x.is_cuda for x in tree_flatten(batches)[0]):
-            found.append("its batch holds a tensor on the CPU")
+        for leaf in tree_flatten(batches)[0]:
+            if isinstance(leaf, Tensor) and not leaf.is_cuda:
+                found.append("its batch holds a tensor on the CPU")
+            elif not isinstance(leaf, Tensor) and _plain(leaf) is not leaf:
+                found.append(f"its batch holds a {type(leaf).__name__}")
 
         obstacles = [each for rank in distributed.all_gather_object(found) for each in rank if each]
         obstacle = obstacles[0] if obstacles else self._capture(batches)
@@ -103,7 +123,7 @@ class GraphedStep:
 
     def _host_state(self) -> dict[str, Any]:
         """What a replay would not advance, each under the sentence that says so."""
-        attributes = python_state.digests(self.task, self.device)
+        attributes = python_digests(self.task, self.optimizers, self.device)
         return {
             "it draws random numbers on the CPU": seeding.host_state(),
             "gather() exchanges sizes on the CPU": distributed.groups.gathers,
@@ -133,6 +153,17 @@ class GraphedStep:
         return ""
 
 
+def python_digests(
+    task: nn.Module, optimizers: Sequence[Optimizer], device: torch.device
+) -> dict[str, Any]:
+    """Of all that the task and its optimizers keep in Python."""
+    found: dict[str, Any] = python_state.digests(task.modules(), device)
+    for number, optimizer in enumerate(optimizers):
+        for name, value in vars(optimizer).items():
+            found[f"optimizer {number}'s {name}"] = python_state.digest(value, device)
+    return found
+
+
 def _form(leaves: list[Any], layout: Any) -> tuple:
     """What must be equal for a batch to fit the graph."""
     return layout, [
@@ -144,7 +175,7 @@ def _plain(leaf: Any) -> Any:
     return leaf if leaf is None or isinstance(leaf, int | float | str) else object()
 
 
-def _copy(mean: Mean) -> Mean:
+def _copy(metric: Mean | Sum) -> Mean | Sum:
     """The next replay overwrites the graph's own outputs."""
-    count = mean.count.clone() if isinstance(mean.count, Tensor) else mean.count
-    return Mean(mean.total.clone(), count)
+    numbers = (each.clone() if isinstance(each, Tensor) else each for each in vars(metric).values())
+    return type(metric)(*numbers)

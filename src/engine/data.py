@@ -13,7 +13,28 @@ from ..utils import seeding
 from ..utils.metric_names import is_test, is_validation
 
 Batch = Any
-"""Tensors, in any nest of tuples, lists and dicts."""
+"""Tensors, in any nest of tuples, lists, dicts and dataclasses; or an object with a `to` method."""
+
+
+class NoSamples:
+    """Stands in place of a batch whose samples were all left out. A class survives pickling."""
+
+
+@dataclass(frozen=True)
+class Incomplete:
+    """A split gives this in place of a batch that lacks samples: None ones, or unreadable ones."""
+
+    batch: Batch
+    kept: list[bool]  # for each sample that was asked for
+    unreadable: dict[str, str]  # by the sample's name: its error
+
+    def unreadable_in(self, split: str) -> dict[str, str]:
+        return {f"{name} of {split}": error for name, error in self.unreadable.items()}
+
+
+def what_is_left(batch: Batch) -> Batch:
+    """What a task gets of a batch that may be `Incomplete`."""
+    return batch.batch if isinstance(batch, Incomplete) else batch
 
 
 @dataclass(frozen=True)
@@ -29,6 +50,7 @@ class Plan:
     rank: int = 0
     world_size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    skip_unreadable: int = 0  # above 0, a sample that raises an error is left out and reported
 
     def shares(self) -> list[slice]:
         """This rank's parts of a global batch, one for each accumulation."""

@@ -1,23 +1,26 @@
 """Synced evaluation: every sample counts once, and every rank gets the same numbers."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain, zip_longest
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from ..utils import activity, distributed, seeding
 from ..utils.errors import RunFailed
 from ..utils.logging.media import Media
-from ..utils.metrics import Mean, MetricAccumulator, Rows
-from .data import Plan, Split
+from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum
+from . import rows
+from .data import Incomplete, Plan, Split
+from .modes import eval_mode
 from .precision import autocast
+from .python_state import UnsavedState
+from .rows import Column, Piece
 from .task import Outputs, Task
 
-ROWS_LIMIT = 4 * 2**30  # bytes of gathered rows; rank 0 needs about three times that in memory
 FETCH_EVERY = 64  # batches, so that their small tensors do not pile up on the device
 
 
@@ -25,109 +28,173 @@ FETCH_EVERY = 64  # batches, so that their small tensors do not pile up on the d
 class Scores:
     metrics: dict[str, float]
     media: dict[str, Media]  # on rank 0 only
-    rows: dict[str, Tensor]  # on rank 0 only, and only from `evaluate`
+    unreadable: dict[str, str]  # the samples that were skipped, each with its error
+    # On rank 0 only, and only for a single split:
+    rows: dict[str, Column] = field(default_factory=dict)
+    places: np.ndarray | None = None  # of each row in the split
 
 
-@dataclass(frozen=True)
+@dataclass
 class Validator:
     """A run's validation sets, and when they are scored."""
 
     splits: Mapping[str, Split]  # none, if the run has no validation
     every: int
     total: int  # the last step is always validated
-    plan: Plan
-    dtype: torch.dtype
+    evaluator: "Evaluator"
+    is_first: bool = True  # of this launch
 
     def is_due(self, step: int) -> bool:
         return bool(self.splits) and (step % self.every == 0 or step == self.total)
 
     def run(self, task: Task, wants_stop: Callable[[], bool]) -> Scores | None:
         with activity.timed("validation"):
-            return evaluate_all(task, self.splits, self.plan, self.dtype, wants_stop)
+            unsaved = UnsavedState([task]) if self.is_first else None
+            scores = self.evaluator.score_all(task, self.splits, wants_stop)
+        if unsaved and scores:
+            unsaved.warn_of_changes("A validation", "Only rank 0 runs score()")
+        self.is_first = False
+        return scores
 
 
-def evaluate_all(
-    task: Task,
-    splits: Mapping[str, Split],
-    plan: Plan,
-    dtype: torch.dtype,
-    wants_stop: Callable[[], bool] = lambda: False,
-) -> Scores | None:
-    """Scores each split under its own name. After a stop, none of them counts."""
-    metrics: dict[str, float] = {}
-    media: dict[str, Media] = {}
-    for name, split in splits.items():
-        scores = evaluate(task, split, name, plan, dtype, wants_stop)
-        if scores is None:
-            return None
-        metrics |= scores.metrics
-        media |= scores.media
-        del scores  # its rows may take gigabytes
-    return Scores(metrics, media, rows={})
+@dataclass
+class _Share:
+    """What one rank has measured of a split."""
+
+    sums: MetricAccumulator = field(default_factory=MetricAccumulator)
+    pieces: list[Piece] = field(default_factory=list)
+    samples: int = 0
+    unreadable: dict[str, str] = field(default_factory=dict)
+    stopped: bool = False
 
 
-def evaluate(
-    task: Task,
-    split: Split,
-    name: str,
-    plan: Plan,
-    dtype: torch.dtype,
-    wants_stop: Callable[[], bool] = lambda: False,
-) -> Scores | None:
-    """Scores `split`, or returns None if any rank was asked to stop before it was through."""
-    # Each rank evaluates its own batches. Their numbers differ, so this loop holds no collective.
-    sums, pieces, samples, row_bytes, stopped = MetricAccumulator(), [], 0, 0, False
-    with eval_mode(task), distributed.alone():
-        for turn, (size, batch) in enumerate(split.eval_batches(plan)):
-            if stopped := wants_stop():
-                break
-            number = turn * plan.world_size + plan.rank  # the batch's place in the whole split
-            seeding.seed_all("evaluate", plan.seed, number, device=plan.device)
-            with autocast(plan.device, dtype):
-                means, rows = _means_and_rows(task.evaluate(batch), size)
-            sums.add(number, means)
-            if (turn + 1) % FETCH_EVERY == 0:
-                sums.fetch()
-            pieces.append(rows)
-            samples += size
-            row_bytes += sum(row.nbytes for row in rows.values())
-            _check_limit(row_bytes * (split.size / samples if split.size else plan.world_size))
-            activity.current.batches += 1
+@dataclass
+class Evaluator:
+    plan: Plan
+    dtype: torch.dtype
+    # For a task whose `evaluate` keeps state, such as a metric object. It must see every batch.
+    on_rank_zero: bool = False
 
-    # The ranks add up their means, and send their rows to rank 0.
-    reports = distributed.all_gather_object((stopped, samples))
-    if any(stopped for stopped, _ in reports):
-        return None
-    metrics = {f"{name}/{key}": value for key, value in sums.all_reduce().items()}
-    metrics[f"{name}/samples"] = sum(samples for _, samples in reports)
-    with activity.slow("gathering rows"):
-        rows = _in_dataset_order(distributed.gather_object(pieces))
+    def score_all(
+        self, task: Task, splits: Mapping[str, Split], wants_stop: Callable[[], bool] = bool
+    ) -> Scores | None:
+        """Scores each split under its own name. After a stop, none of them counts."""
+        merged = Scores({}, {}, {})
+        for name, split in splits.items():
+            scores = self.score(task, split, name, wants_stop)
+            if scores is None:
+                return None
+            merged.metrics.update(scores.metrics)
+            merged.media.update(scores.media)
+            merged.unreadable.update(scores.unreadable)
+            del scores  # its rows may take gigabytes
+        return merged
 
-    # Rank 0 scores the rows, and tells the others the numbers.
-    media: dict[str, Media] = {}
-
-    def score() -> dict[str, float]:
-        seeding.seed_all("score", plan.seed, device=plan.device)
+    def score(
+        self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool] = bool
+    ) -> Scores | None:
+        """Scores `split`, or returns None if any rank was asked to stop before it was through."""
         with eval_mode(task):
-            numbers, own_media = numbers_and_media(task.score(rows), name, "score()")
-        media.update(own_media)
-        return numbers
+            share = self._evaluate_own_batches(task, split, name, wants_stop)
 
-    metrics |= distributed.on_rank_zero("scoring", score)
-    return Scores(metrics, media, rows)
+            # The ranks add up their means, and send their rows to rank 0.
+            own = share.stopped, share.samples, share.unreadable, _updated_metric_objects(task)
+            stopped, samples, unreadable, updated = zip(
+                *distributed.all_gather_object(own), strict=True
+            )
+            if any(stopped):
+                return None
+            metrics = {f"{name}/{key}": value for key, value in share.sums.all_reduce().items()}
+            metrics[f"{name}/samples"] = sum(samples)
+            with activity.slow("gathering rows"):
+                columns, places = rows.in_dataset_order(distributed.gather_object(share.pieces))
+
+            # Rank 0 scores the rows, and tells the others the numbers.
+            media: dict[str, Media] = {}
+
+            def score() -> dict[str, float]:
+                seeding.seed_all("score", self.plan.seed, device=self.plan.device)
+                with _not_computing(task, {each for names in updated[1:] for each in names}):
+                    numbers, own_media = numbers_and_media(task.score(columns), name, "score()")
+                media.update(own_media)
+                return numbers
+
+            metrics |= distributed.on_rank_zero("scoring", score)
+        skipped = {sample: error for each in unreadable for sample, error in each.items()}
+        return Scores(metrics, media, skipped, columns, places)
+
+    def _evaluate_own_batches(
+        self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool]
+    ) -> _Share:
+        """The ranks have different numbers of batches, so this loop holds no collective."""
+        plan, share, row_bytes = self.plan, _Share(), 0
+        if self.on_rank_zero:
+            if plan.rank > 0:
+                return share
+            plan = replace(plan, world_size=1)
+        with distributed.alone():
+            for turn, (size, batch) in enumerate(split.eval_batches(plan)):
+                if wants_stop():
+                    share.stopped = True
+                    break
+                piece = Piece(kept=[True] * size)
+                if isinstance(batch, Incomplete):
+                    share.unreadable |= batch.unreadable_in(name)
+                    piece.kept, batch = batch.kept, batch.batch
+                share.pieces.append(piece)
+                activity.current.batches += 1
+                if size == 0:
+                    continue
+
+                number = turn * plan.world_size + plan.rank  # the batch's place in the whole split
+                seeding.seed_all("evaluate", plan.seed, number, device=plan.device)
+                with autocast(plan.device, self.dtype):
+                    outputs = task.evaluate(batch)
+                share.sums.add(number, sort_outputs(outputs, piece))
+                if (turn + 1) % FETCH_EVERY == 0:
+                    share.sums.fetch()
+
+                share.samples += size
+                row_bytes += piece.size_in_bytes()
+                shares = split.size / share.samples if split.size else plan.world_size
+                rows.check_limit(row_bytes * shares)
+        return share
+
+
+def sort_outputs(outputs: Outputs, piece: Piece) -> Metrics:
+    """Adds a batch's `Rows` to `piece`, and returns the rest."""
+    metrics: Metrics = {}
+    for key, output in outputs.items():
+        if isinstance(output, Rows):
+            piece.add(key, output)
+        elif isinstance(output, Mean | Sum):
+            metrics[key] = output
+        else:
+            raise RunFailed(f"evaluate() must give {key!r} as a Mean, a Sum or Rows.")
+    return metrics
+
+
+def _updated_metric_objects(task: Task) -> list[str]:
+    """The torchmetrics objects that hold samples of this rank."""
+    return [name for name, part in task.named_modules() if getattr(part, "update_called", False)]
 
 
 @contextmanager
-def eval_mode(task: Task) -> Iterator[None]:
-    """Eval mode and no gradients. Afterwards, each module is in the mode that it was in."""
-    modes = [(module, module.training) for module in task.modules()]
-    try:
-        task.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+def _not_computing(task: Task, names: set[str]) -> Iterator[None]:
+    """These metric objects hold samples on other ranks too, so rank 0's value would be wrong."""
+
+    def refuse(name: str) -> NoReturn:
+        raise RunFailed(
+            f"score() computes the metric {name}, but each rank has updated its own copy of it, "
+            "with its own samples. In loss(), return a Mean or a Sum instead."
+        )
+
+    with ExitStack() as undo:
+        for name in names:
+            metric: Any = task.get_submodule(name)
+            undo.callback(setattr, metric, "compute", metric.compute)
+            metric.compute = partial(refuse, name)
+        yield
 
 
 def numbers_and_media(
@@ -149,36 +216,3 @@ def numbers_and_media(
                 "Histogram."
             ) from None
     return numbers, media
-
-
-def _means_and_rows(outputs: Outputs, size: int) -> tuple[dict[str, Mean], dict[str, Tensor]]:
-    means, rows = {}, {}
-    for key, output in outputs.items():
-        if isinstance(output, Mean):
-            means[key] = output
-        elif isinstance(output, Rows) and output.tensor.shape[:1] == (size,):
-            row = output.tensor
-            if row.dtype == torch.bfloat16:  # NumPy, which `score` may use, does not have it
-                row = row.float()
-            rows[key] = row.to("cpu", copy=True)
-        else:
-            raise RunFailed(
-                f"evaluate() must give {key!r} as a Mean, or as Rows with one row for each of "
-                f"the batch's {size} samples."
-            )
-    return means, rows
-
-
-def _check_limit(expected_bytes: float) -> None:
-    if expected_bytes > ROWS_LIMIT:
-        raise RunFailed(
-            f"The task's Rows would take {expected_bytes / 2**30:.1f} GiB, and the limit is "
-            f"{ROWS_LIMIT / 2**30:.0f} GiB. Return smaller rows or a Mean, or use a smaller split."
-        )
-
-
-def _in_dataset_order(by_rank: list[list[dict[str, Tensor]]]) -> dict[str, Tensor]:
-    """The ranks took the batches in turn, so taking them back in turn restores the order."""
-    batches = [rows for rows in chain.from_iterable(zip_longest(*by_rank)) if rows]
-    names = batches[0] if batches else ()
-    return {name: torch.cat([rows[name] for rows in batches]) for name in names}

@@ -36,7 +36,7 @@ def train(
         takes_step = not state.owes_validation
         if takes_step:
             activity.current.step = state.step + 1
-            train_step(next(batches), state.step)
+            train_step(state.skipped.unwrap(next(batches)), state.step)
             state.step += 1
             state.owes_validation = validator.is_due(state.step)
 
@@ -50,9 +50,10 @@ def train(
 
         loggers.progress(step)  # while the GPU is still busy
 
-        # Agree on signals and clocks. A loss that is not finite fails every rank here.
+        # Agree on signals, clocks and skips. A loss that is not finite fails every rank here.
         first_bad_step = train_step.metrics.fetch()
         decision = stop_sync.agree(step, first_bad_step)
+        state.skipped.agree(train_step.metrics.take_skipped_steps())
 
         # Callbacks come before the validation, so the weights that are scored are those saved.
         if calls_back:
@@ -63,9 +64,10 @@ def train(
         # Validate. Every rank gets the same scores, unless a stop cuts the validation short.
         scored = {}
         if state.owes_validation and not decision.stop:
-            train_step.synchronize(step)
-            scores = validator.run(train_step.task, lambda: stop_sync.wants_stop(state.step))
+            with train_step.ready_to_evaluate(step) as task:
+                scores = validator.run(task, lambda: stop_sync.wants_stop(state.step))
             if scores is not None:
+                state.skipped.add([], scores.unreadable)
                 state.record(scores.metrics)  # decides on early stopping and the best checkpoint
                 scored = scores.metrics | scores.media
             decision = stop_sync.agree(step)

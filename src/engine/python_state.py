@@ -1,9 +1,9 @@
-"""What a module keeps outside the GPU's memory, where a CUDA graph cannot advance it."""
+"""Notices what a module changes in Python, which no CUDA graph replays and no checkpoint holds."""
 
 import hashlib
 import pickle
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -11,14 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from ..utils import torch_private
+from ..utils.logging.console import warn
 
 
-def digests(root: nn.Module, device: torch.device) -> dict[str, list[str]]:
-    """By `Class.attribute`: values that change when the attribute, or anything inside it, does."""
+def digests(modules: Iterable[nn.Module], device: torch.device | None) -> dict[str, list[str]]:
+    """By `Class.attribute`: values that change when the attribute, or anything inside it, does.
+
+    Changes in place to tensors on `device` do not count. With None, a tensor's content counts.
+    """
     found = defaultdict(list)
-    for module in root.modules():
+    for module in modules:
         for name, value in torch_private.attributes(module).items():
-            found[f"{type(module).__name__}.{name}"].append(_digest(value, device))
+            found[f"{type(module).__name__}.{name}"].append(digest(value, device))
     return found
 
 
@@ -26,28 +30,63 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [name for name, value in after.items() if before.get(name) != value]
 
 
+def digest(value: Any, device: torch.device | None = None) -> str:
+    hashed = hashlib.sha256()
+    try:
+        _Walker(hashed.update, device).dump(value)
+    except Exception:  # an open file or a lock, say: only its replacement can be seen
+        return str(id(value))
+    return hashed.hexdigest()
+
+
 class _Walker(pickle.Pickler):
     """pickle knows the way through containers, plain objects, arrays and random generators."""
 
-    def __init__(self, write: Callable[[bytes], None], device: torch.device) -> None:
+    def __init__(self, write: Callable[[bytes], None], device: torch.device | None) -> None:
         super().__init__(SimpleNamespace(write=write))
         self.device = device
 
     def persistent_id(self, item: Any) -> str | None:
         if isinstance(item, torch.Generator):
             return str(item.get_state().tolist())
-        if isinstance(item, Tensor) and item.device != self.device:
-            return f"{id(item)} {torch_private.times_changed(item)}"
-        if isinstance(item, Tensor):  # a graph follows changes in place, but not `x.data = y`
-            return f"{id(item)} {item.data_ptr()}"
+        if isinstance(item, Tensor):
+            return self._of_tensor(item)
         opaque = isinstance(item, nn.Module | FunctionType | ModuleType | type)
         return str(id(item)) if opaque else None
 
+    def _of_tensor(self, tensor: Tensor) -> str:
+        if tensor.device == self.device:  # a graph follows changes in place, but not `x.data = y`
+            return f"{id(tensor)} {tensor.data_ptr()}"
+        if self.device is not None or isinstance(tensor, nn.Parameter):
+            return f"{id(tensor)} {torch_private.times_changed(tensor)}"
+        # A copy, since `numpy` would fix the size of the tensor's memory for good.
+        content = tensor.detach().to("cpu", copy=True).flatten().contiguous().view(torch.uint8)
+        return hashlib.sha256(content.numpy().data).hexdigest()
 
-def _digest(value: Any, device: torch.device) -> str:
-    digest = hashlib.sha256()
-    try:
-        _Walker(digest.update, device).dump(value)
-    except Exception:  # an open file or a lock, say: only its replacement can be seen
-        return str(id(value))
-    return digest.hexdigest()
+
+class UnsavedState:
+    """What these modules keep outside their state dicts."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.modules = modules
+        self.before = self._digests()
+
+    def warn_of_changes(self, who: str, on_ranks: str) -> None:
+        if changed := changes(self.before, self._digests()):
+            warn(
+                f"{who} changes {', '.join(changed[:3])} in Python. {on_ranks}, and a resumed run "
+                "starts it anew. If training depends on it, keep it in a buffer."
+            )
+
+    def _digests(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for module in self.modules:
+            saves_its_own = type(module).get_extra_state is not nn.Module.get_extra_state
+            if saves_its_own or hasattr(module, "update_called"):  # that is from torchmetrics
+                continue
+            saved = {*torch_private.persistent_buffers(module), "steps_done"}
+            for name, value in torch_private.own_values(module).items():
+                derived = isinstance(value, Tensor) and value.requires_grad  # anew in each step
+                if not (name in saved or derived or getattr(type(module), name, None) is value):
+                    found[f"{type(module).__name__}.{name}"].append(digest(value))
+        return found

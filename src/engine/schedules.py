@@ -1,10 +1,11 @@
 """The learning rate as a function of the step: each schedule scales the optimizer's own rate."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..utils.rules import Count, Fraction, Index, Mode, NotNegative
+from ..utils.rules import Count, Fraction, Index, Mode, NotNegative, Share
 from .stopping import Goal, Patience
 
 
@@ -49,6 +50,18 @@ class Cosine(Schedule):
 
 
 @dataclass
+class WarmupStableDecay(Schedule):
+    """After the warm-up, stays at the peak. At the end, falls in a straight line to `final`."""
+
+    decay_fraction: Share = 0.2  # of the steps after the warm-up
+    final: NotNegative = 0.0
+
+    def decay(self, progress: float) -> float:
+        left = (1 - progress) / self.decay_fraction
+        return 1.0 if left >= 1 else self.final + (1 - self.final) * left
+
+
+@dataclass
 class Plateau(Schedule):
     """Multiplies the rate by `cut` whenever `patience` validations in a row bring no gain."""
 
@@ -70,3 +83,11 @@ class Plateau(Schedule):
         if self._patience.exhausted:
             self._scale *= self.cut
             self._patience.waited = 0
+
+
+@dataclass
+class TorchSchedule(Schedule):
+    """One of torch's schedulers, with our warm-up on top. optimizers/rates.py runs it."""
+
+    make: Callable[[Any], Any] = field(kw_only=True)  # from an optimizer to the scheduler
+    monitor: str = "val/loss"  # for ReduceLROnPlateau

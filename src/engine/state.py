@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .schedules import Schedule
+from .optimizers.rates import LearningRate
+from .skipped import Skipped
 from .stopping import Goal, Patience
 
 
@@ -18,7 +19,7 @@ class State:
     goal: Goal | None  # what makes a checkpoint the best; None without a validation set
     keep: int
     early_stop: Patience | None = None
-    schedules: Sequence[Schedule] = ()
+    rates: Sequence[LearningRate] = ()  # a schedule may follow the validations
 
     # Saved in checkpoints:
     step: int = 0  # steps done
@@ -28,6 +29,7 @@ class State:
     permanent: list[int] = field(default_factory=list)  # the steps of checkpoint.keep_every
     # What this step's callbacks gave, until its line is logged. Only rank 0's values are used.
     callback_metrics: dict[str, float] = field(default_factory=dict)
+    skipped: Skipped = field(default_factory=Skipped)
 
     @property
     def among_best(self) -> bool:
@@ -58,7 +60,7 @@ class State:
             self.kept = [step for cost, step in ranked if math.isfinite(cost)][: self.keep]
 
     def _announce(self, metrics: Mapping[str, float]) -> None:
-        for listener in (*self.schedules, self.early_stop):
+        for listener in (*self.rates, self.early_stop):
             if listener is not None:
                 listener.observe(metrics)
 
@@ -70,14 +72,16 @@ class State:
             "kept": self.kept,
             "permanent": self.permanent,
             "callback_metrics": self.callback_metrics,
+            "skipped": self.skipped.listed(),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.step, self.owes_validation = saved["step"], saved["owes_validation"]
         self.validations, self.kept = saved["validations"], saved["kept"][: self.keep]
-        # Checkpoints of the first release lack these two.
+        # Checkpoints of the first release lack these.
         self.permanent = saved.get("permanent", [])
         self.callback_metrics = saved.get("callback_metrics", {})
+        vars(self.skipped).update(saved.get("skipped", {}))
         # Patience and plateaus follow from the history, so changed settings simply apply.
         for metrics in self.validations.values():
             self._announce(metrics)

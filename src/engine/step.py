@@ -8,55 +8,64 @@ it must not read a value back from the GPU, or use a Python number that changes 
 """
 
 import copy
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..utils import distributed, seeding
-from ..utils.errors import Refused, RunFailed
-from ..utils.metrics import Mean, MetricAccumulator
+from ..utils.errors import RunFailed
+from ..utils.metrics import Mean, MetricAccumulator, Metrics
 from . import cuda_graph, optimizers, precision, weights
 from .config import TrainerConfig
 from .data import Batch, Plan
+from .freezing import Freezing
+from .nonfinite import NonFiniteGuard
+from .optimizers.rates import LearningRate
+from .optimizers.state import OptimizerState
 from .parallel import Strategy
-from .schedules import Schedule
-from .task import OptimizerFactory, Phase, Task
+from .step_checks import StepChecks
+from .task import Phase, Task
 
 
 class PhaseStep:
-    """One optimizer's part of a step."""
+    """One loss's part of a step."""
 
     def __init__(
-        self, phase: Phase, trainer: TrainerConfig, strategy: Strategy, device: torch.device
+        self, phase: Phase, task: Task, trainer: TrainerConfig, total: int, device: torch.device
     ) -> None:
         assert phase.loss is not None and phase.optimizer is not None and phase.schedule is not None
-        self.trainer, self.device, self.schedule = trainer, device, phase.schedule
-        groups = optimizers.trainable_groups(phase.parameters)
-        self.weights = [weight for group in groups for weight in group["params"]]
-        self.optimizer = optimizers.build(phase.optimizer, groups, device)
-        self.rate = optimizers.LearningRate(self.optimizer, device)
+        self.trainer, self.device = trainer, device
+        self.optimizer = optimizers.build(phase.optimizer, list(phase.parameters), task)
+        self.optimizer_state = OptimizerState(self.optimizer, task)
+        self.rate = LearningRate(self.optimizer, phase.schedule, total, device)
         self.dtype = precision.dtype(trainer, device)
         # fp16 multiplies the loss by a large number, so that small gradients do not become zero.
         self.scaler = torch.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        loss = torch.compile(phase.loss) if trainer.compile else phase.loss
-        self.loss = strategy.wrap(loss, self.weights, self.scaler)
+        self.plain_loss = torch.compile(phase.loss) if trainer.compile else phase.loss
 
-    def __call__(self, batches: list[Batch]) -> list[dict[str, Mean]]:
+    def wrap_loss(self, strategy: Strategy) -> None:
+        """For the weights that train now."""
+        self.weights = [weight for weight in self.optimizer_state.weights if weight.requires_grad]
+        self.loss = strategy.wrap(self.plain_loss, self.weights, self.scaler)
+
+    def __call__(self, batches: list[Batch], guard: NonFiniteGuard | None) -> list[Metrics]:
         """`batches` is this rank's part of the global batch, in `trainer.accumulate` pieces."""
         trainer, logged = self.trainer, []
         self.optimizer.zero_grad()
 
         for batch in self.loss.micro_batches(batches):
             with precision.autocast(self.device, self.dtype):
-                loss, means = self.loss(batch)
+                loss, metrics = self.loss(batch)
             loss.backward(inputs=self.loss.backward_inputs)
-            logged.append({name: mean.detach() for name, mean in means.items()})
+            logged.append({name: metric.detach() for name, metric in metrics.items()})
         # Now every rank has the gradient that one process would get from the whole batch.
         self.loss.finish_gradients()
+
+        if guard and not guard.allows_update(self, logged):  # for trainer.skip_nonfinite
+            return logged
 
         if trainer.clip_norm is not None:
             self.scaler.unscale_(self.optimizer)
@@ -71,13 +80,11 @@ class PhaseStep:
         return logged
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "optimizer": optimizers.state_of(self.optimizer),
-            "scaler": self.scaler.state_dict(),
-        }
+        state = self.optimizer_state.state_dict(self.rate.scheduled_keys())
+        return state | {"scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        optimizers.restore(self.optimizer, saved["optimizer"])
+        self.optimizer_state.load_state_dict(saved)
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
 
@@ -88,60 +95,90 @@ class TrainStep:
     def __init__(
         self,
         task: Task,
-        optimizer: OptimizerFactory,
-        schedule: Schedule,
+        phases: Mapping[str, Phase],  # by the prefix of their metrics, and with no gaps
         trainer: TrainerConfig,
         strategy: Strategy,
         plan: Plan,
+        steps_done: int,
         total: int,
     ) -> None:
-        self.task, self.strategy, self.plan, self.total = task, strategy, plan, total
+        self.task, self.trainer, self.strategy, self.plan = task, trainer, strategy, plan
+        self.total = total
         self.metrics = MetricAccumulator()  # this rank's, since the last line in the log
-        task.train()
+
+        groups = [group for phase in phases.values() for group in phase.parameters]
+        self.freezing = Freezing(task, groups, steps_done)
         strategy.set_up(task)
         self.phases = {
-            prefix: PhaseStep(phase, trainer, strategy, plan.device)
-            for prefix, phase in _phases_by_prefix(task, optimizer, schedule).items()
+            prefix: PhaseStep(phase, task, trainer, total, plan.device)
+            for prefix, phase in phases.items()
         }
-        if len(self.phases) > 1:  # one phase's loss must leave no gradient on another's weights
-            for phase in self.phases.values():
-                phase.loss.keep_to_own_weights()
+        self.optimizers = [phase.optimizer for phase in self.phases.values()]
+        states = [phase.optimizer_state for phase in self.phases.values()]
+        self.checks = StepChecks(task, self.freezing, states)
+        self.uses_graph = cuda_graph.is_wanted(trainer, plan)
+        self._start_training()
 
-        self.graph = None
-        if cuda_graph.is_wanted(trainer, plan):
-            capturable = all(optimizers.is_capturable(p.optimizer) for p in self.phases.values())
+    def _start_training(self) -> None:
+        """Again whenever a group of weights thaws."""
+        for phase in self.phases.values():
+            phase.wrap_loss(self.strategy)
+            if len(self.phases) > 1:  # one phase's loss must leave no gradient on another's weights
+                phase.loss.keep_to_own_weights()
+        self.active = {prefix: phase for prefix, phase in self.phases.items() if phase.weights}
+
+        self.guard = self.graph = None
+        if self.trainer.skip_nonfinite:
+            self.guard = NonFiniteGuard(self.task, list(self.active.values()), self.plan.device)
+        if self.uses_graph:
+            warmup = self.strategy.graph_warmup_steps
             self.graph = cuda_graph.GraphedStep(
-                self.run_eagerly, task, plan.device, capturable, strategy.graph_warmup_steps
+                self.run_eagerly, self.task, self.optimizers, self.plan.device, warmup
             )
 
     def __call__(self, batches: list[Batch], steps_done: int) -> None:
+        if steps_done in self.freezing.thaws:
+            self.freezing.thaw(steps_done)
+            self._start_training()
+        self.set_rates(steps_done)
+
         # Dropout and other noise follow from the seed and the step, so a resumed run repeats them.
         plan = self.plan
         seeding.seed_all("step", plan.seed, steps_done, plan.rank, device=plan.device)
-        self.set_rates(steps_done)
         run = self.graph or self.run_eagerly
-        for means in run(batches):
-            self.metrics.add(steps_done + 1, means)
+        for metrics in run(batches):
+            self.metrics.add(steps_done + 1, metrics)
+        self.strategy.after_step()
+        self.checks.after_step(steps_done + 1)
 
-    def run_eagerly(self, batches: list[Batch]) -> list[dict[str, Mean]]:
+    def run_eagerly(self, batches: list[Batch]) -> list[Metrics]:
         """Updates every phase, and returns what to log."""
-        logged = []
+        logged, guard = [], self.guard
+        if guard:
+            guard.begin_step()
         with distributed.accumulating(len(batches) > 1):
-            for prefix, phase in self.phases.items():
-                for means in phase(batches):
-                    logged.append({prefix + name: mean for name, mean in means.items()})
+            for prefix, phase in self.active.items():
+                for metrics in phase(batches, guard):
+                    logged.append({prefix + name: each for name, each in metrics.items()})
             with torch.no_grad():
                 self.task.steps_done.add_(1)
-                self.task.after_step()
-                self.strategy.after_step()
+                if not (guard and guard.is_known_bad()):
+                    self.task.after_step()
+                if guard:
+                    logged.append(guard.undo_if_bad())
         return logged
 
     def set_rates(self, steps_done: int) -> None:
         for phase in self.phases.values():
-            phase.rate.scale(phase.schedule.factor(steps_done, self.total))
+            phase.rate.set(steps_done)
+            if self.graph and phase.rate.scheduled_keys() - {"lr"}:
+                self.graph.give_up("the scheduler changes more than the learning rate")
 
     def rates(self) -> dict[str, float]:
-        return {f"{prefix}lr": phase.rate.value for prefix, phase in self.phases.items()}
+        rates = {f"{prefix}lr": phase.rate.value for prefix, phase in self.phases.items()}
+        return {name: rate for name, rate in rates.items() if rate is not None}
+
+    # ---- Between steps
 
     def synchronize(self, step: int) -> None:
         """Before the weights are looked at: makes them equal on all ranks, and checks them."""
@@ -152,36 +189,31 @@ class TrainStep:
                 "Try a lower optimizer.lr, or set trainer.clip_norm."
             )
 
+    @contextmanager
+    def ready_to_evaluate(self, step: int) -> Iterator[Task]:
+        self.synchronize(step)
+        with optimizers.evaluation_weights(self.optimizers):
+            yield self.task
+        self.strategy.synchronize()  # `score` may have changed a buffer, on rank 0 alone
+
     def between_steps(self, who: str) -> AbstractContextManager:
         """Goes around code that may change the task in a way that a CUDA graph would miss."""
         return self.graph.watching(who) if self.graph else nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
-        phases = [phase.state_dict() for phase in self.phases.values()]
-        return {**weights.of(self.task), "phases": phases}
+        with optimizers.evaluation_weights(self.optimizers) as training_weights:
+            saved = weights.of(self.task)
+            if training_weights:  # which come back at the end of this block
+                saved = copy.deepcopy(saved)
+        saved["training_weights"] = {self.freezing.names[w]: v for w, v in training_weights.items()}
+        saved["phases"] = [phase.state_dict() for phase in self.phases.values()]
+        return saved | {"by_hand": self.freezing.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         weights.restore(self.task, saved)
+        for name, value in saved.get("training_weights", {}).items():
+            self.task.get_parameter(name).detach().copy_(value)
         for phase, saved_phase in zip(self.phases.values(), saved["phases"], strict=True):
-            # A copy, or the optimizer would keep the checkpoint's file mapped.
-            phase.load_state_dict(copy.deepcopy(saved_phase))
-
-
-def _phases_by_prefix(
-    task: Task, optimizer: OptimizerFactory, schedule: Schedule
-) -> dict[str, Phase]:
-    """The task's phases with their gaps filled in, each under the prefix of its metrics."""
-    given, phases = task.phases(), {}
-    for number, phase in enumerate(given):
-        prefix = "train/"
-        if phase.name or len(given) > 1:
-            prefix += f"{phase.name or f'phase{number}'}/"
-        if prefix in phases:
-            raise Refused(f"Two phases are named {phase.name!r}. Give each its own name.")
-        phases[prefix] = replace(
-            phase,
-            loss=phase.loss or task.loss,
-            optimizer=phase.optimizer or optimizer,
-            schedule=copy.deepcopy(phase.schedule or schedule),  # a schedule may have state
-        )
-    return phases
+            phase.load_state_dict(saved_phase)
+        if "by_hand" in saved:
+            self.freezing.load_state_dict(saved["by_hand"])

@@ -102,7 +102,8 @@ class StopSync:
             rank = distributed.all_gather_object(first_bad_step).index(-bad_step)
             raise RunFailed(
                 f"The loss is not finite at step {-bad_step:.0f}, on rank {rank}. "
-                "Nothing was saved after it. Try a lower optimizer.lr, or set trainer.clip_norm."
+                "Nothing was saved after it. Try a lower optimizer.lr, or set trainer.clip_norm. "
+                "To pass over a bad batch, set trainer.skip_nonfinite."
             )
         # The next time is counted in steps, from the slowest rank's speed, so all ranks agree.
         if step > self.last_step:

@@ -9,23 +9,28 @@ from torch import Tensor, nn
 
 from ..utils.errors import RunFailed
 from ..utils.logging.media import Media
-from ..utils.metrics import Mean, Rows
-from .data import Batch
+from ..utils.metrics import Mean, Metrics, Rows, Sum
+from .data import Batch, NoSamples
 from .schedules import Schedule
 
-Loss = Mean | Mapping[str, Mean]  # a mapping holds "loss"; its other entries are only logged
-Outputs = Mapping[str, Mean | Rows]
+Loss = Mean | Mapping[str, Mean | Sum]  # a mapping holds "loss"; its other entries are only logged
+Outputs = Mapping[str, Mean | Sum | Rows]
 """What `Task.evaluate` returns for one batch, by name."""
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
+SchedulerFactory = Callable[[torch.optim.Optimizer], torch.optim.lr_scheduler.LRScheduler]
 
 
 @dataclass(frozen=True)
 class Phase:
-    """One optimizer's part of a step. Whatever is left out comes from the task or the config."""
+    """One loss with its backward pass and update. What is left out comes from the task or config.
 
-    parameters: Iterable[Any]  # parameters, or an optimizer's groups, which may set "lr_scale"
+    Beside an optimizer's own options, a parameter group may set "lr_scale", "frozen_steps" (it
+    starts to train after so many steps) and "optimizer" (another one, for this group).
+    """
+
+    parameters: Iterable[Any]  # parameters, or groups of them
     optimizer: OptimizerFactory | None = None
-    schedule: Schedule | None = None
+    schedule: Schedule | SchedulerFactory | None = None
     loss: Callable[[Batch], Loss] | None = None
     name: str = ""  # in metrics: train/NAME/loss
 
@@ -41,7 +46,7 @@ class Task(nn.Module):
         self.register_buffer("steps_done", torch.tensor(0), persistent=False)
 
     def loss(self, batch: Batch) -> Loss:
-        """The training loss of one batch: a `Mean`, or a dict of them that holds "loss"."""
+        """The training loss of one batch: a `Mean`, or a dict with "loss" and more to log."""
         raise NotImplementedError(f"{type(self).__name__} needs a loss(batch) method.")
 
     def evaluate(self, batch: Batch) -> Outputs:
@@ -49,11 +54,11 @@ class Task(nn.Module):
         loss = self.loss(batch)
         return {"loss": loss} if isinstance(loss, Mean) else loss
 
-    def score(self, rows: Mapping[str, Tensor]) -> Mapping[str, float | Tensor | Media]:
+    def score(self, rows: Mapping[str, Any]) -> Mapping[str, float | Tensor | Media]:
         """Runs once for each evaluation, with the `Rows` of the whole set, on the CPU."""
         return {}
 
-    def predictions(self, rows: Mapping[str, Tensor]) -> Mapping[str, Sequence[Any] | Tensor]:
+    def predictions(self, rows: Mapping[str, Any]) -> Mapping[str, Sequence[Any] | Tensor]:
         """The columns of predictions.csv. A tensor with several numbers a sample gives several."""
         return rows
 
@@ -69,11 +74,14 @@ class Task(nn.Module):
         return self.model
 
 
-def as_means(loss: Loss) -> dict[str, Mean]:
-    means = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
-    if "loss" not in means or not all(isinstance(mean, Mean) for mean in means.values()):
+def measure(loss: Callable[[Batch], Loss], batch: Batch) -> tuple[Mean, Metrics]:
+    """Calls a loss function. Returns the loss itself, and all that it gave, to be logged."""
+    given = Mean(torch.zeros(()), 0) if batch is NoSamples else loss(batch)
+    metrics: Metrics = dict(given) if isinstance(given, Mapping) else {"loss": given}
+    mean = metrics.get("loss")
+    if not isinstance(mean, Mean) or not all(isinstance(m, Mean | Sum) for m in metrics.values()):
         raise RunFailed(
-            'A loss must return a Mean, or a dict of them that holds "loss". '
+            'A loss must return a Mean, or a dict of Means and Sums in which "loss" is a Mean. '
             'Use Mean.of(values), with a value for each sample (reduction="none").'
         )
-    return means
+    return mean, metrics

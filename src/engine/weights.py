@@ -4,40 +4,96 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ..utils import torch_private
 from ..utils.errors import Refused, first_few
+from . import modes
 from .task import Task
 
 PREFIX = "model."
 
 
-def buffers(task: Task) -> list[Tensor]:
+def buffers_by_name(task: Task) -> dict[str, Tensor]:
     """The buffers that a checkpoint holds."""
-    return [b for module in task.modules() for b in torch_private.persistent_buffers(module)]
+    return {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, module in task.named_modules(remove_duplicate=False)
+        for name, buffer in torch_private.persistent_buffers(module).items()
+        if buffer is not None
+    }
+
+
+def lazy(module: nn.Module) -> list[str]:
+    """The tensors that get their shape from the first batch, and have not got it yet."""
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    return [name for name, tensor in tensors if is_lazy(tensor)]
+
+
+def with_sparse_gradients(task: Task) -> set[Tensor]:
+    tables = [m for m in task.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    sparse = {weight for weight in task.parameters() if weight.layout != torch.strided}
+    return sparse | {table.weight for table in tables if table.sparse}
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """Of a sparse tensor, those that it stores."""
+    if tensor.layout == torch.strided:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
 def are_finite(task: Task) -> bool:
-    checks = [weight.isfinite().all() for weight in task.parameters()]
+    checks = [values_of(weight).isfinite().all() for weight in task.parameters()]
     # A buffer may hold an infinity on purpose, as an attention mask does.
-    checks += [~buffer.isnan().any() for buffer in buffers(task) if buffer.is_floating_point()]
+    buffers = buffers_by_name(task).values()
+    checks += [~values_of(b).isnan().any() for b in buffers if b.is_floating_point()]
     return bool(torch.stack(checks).all())
 
 
-def of(task: Task) -> dict[str, dict[str, Any]]:
-    state = task.state_dict()
+def of(task: Task) -> dict[str, Any]:
+    return split(task.state_dict()) | {"buffers": list(buffers_by_name(task))}
+
+
+def split(state: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "model": {k.removeprefix(PREFIX): v for k, v in state.items() if k.startswith(PREFIX)},
         "task": {k: v for k, v in state.items() if not k.startswith(PREFIX)},
     }
 
 
+def _by_name(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {PREFIX + name: value for name, value in saved["model"].items()} | saved["task"]
+
+
+def take_shapes(task: Task, saved: Mapping[str, Any]) -> None:
+    """Gives lazy weights, and buffers that have grown or appeared in training, the saved shapes."""
+    modules = dict(task.named_modules(remove_duplicate=False))
+    for key, value in _by_name(saved).items():
+        path, _, name = key.rpartition(".")
+        if path not in modules or not isinstance(value, Tensor):
+            continue
+        module = modules[path]
+        present: Any = getattr(module, name, None)
+        if is_lazy(present):
+            present.materialize(value.shape)
+            continue
+        is_new = key in saved.get("buffers", ()) and not hasattr(module, name)
+        is_buffer = name in torch_private.persistent_buffers(module)
+        if is_new or (is_buffer and (present is None or present.shape != value.shape)):
+            module.register_buffer(name, value.to(task.steps_done.device, copy=True))
+
+
 def restore(task: Task, saved: Mapping[str, Any]) -> None:
-    state = {PREFIX + name: value for name, value in saved["model"].items()} | saved["task"]
-    if problems := misfits(task.state_dict(), state):
+    # It was saved in training mode. That matters if `eval()` changes weights, as merging LoRA does.
+    modes.set_training(task)
+    take_shapes(task, saved)
+    state = task.state_dict()
+    if problems := misfits(state, _by_name(saved)):
         listed = first_few(list(problems.values()))
         raise Refused(f"The checkpoint does not fit the model that this code builds:{listed}")
+    state.update(_by_name(saved))  # this dict also tells each module which version it reads
     task.load_state_dict(state)
     task.steps_done.fill_(saved["step"])
 
@@ -48,7 +104,7 @@ def misfits(wanted: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, st
     for name, value in wanted.items():
         if name not in saved:
             problems[name] = f"{name} is not in the checkpoint"
-        elif isinstance(value, Tensor) and value.shape != saved[name].shape:
+        elif isinstance(value, Tensor) and not is_lazy(value) and value.shape != saved[name].shape:
             shapes = f"{list(saved[name].shape)} in the checkpoint, {list(value.shape)} here"
             problems[name] = f"{name} is {shapes}"
     return problems

@@ -17,28 +17,33 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from ..data.datasets import from_datasets
+from ..data.loaders import peeking
 from ..data.loaders.overfit import one_batch
-from ..engine import precision, weights
+from ..engine import lazy, phases, precision, weights
 from ..engine.callback import Callback, Callbacks
 from ..engine.config import TrainerConfig
 from ..engine.data import Data, Plan, validation_splits
-from ..engine.evaluation import Validator
+from ..engine.evaluation import Evaluator, Validator
 from ..engine.parallel.ddp import DDP
+from ..engine.schedules import Schedule, TorchSchedule
+from ..engine.skipped import Skipped
 from ..engine.state import State
 from ..engine.step import TrainStep
 from ..engine.stopping import Goal, Patience
 from ..engine.task import Task
 from ..utils import checkpoint_file, distributed, seeding
 from ..utils.errors import Refused, first_few
-from ..utils.logging.console import say, warn
+from ..utils.logging import wandb_calls
+from ..utils.logging.console import muted, say, warn
 from ..utils.logging.logger import Logger
 from ..utils.logging.tensorboard import TensorBoard
 from ..utils.logging.wandb import Wandb
 from ..utils.run_folder import find_checkpoint
-from .config import PLAN_KEYS, Config, as_node, resolve, schema
+from .config import PLAN_KEYS, SCHEDULER_KEYS, Config, as_node, resolve, schema
 
 EVAL_BATCH_LIMIT = 128  # by default; a global batch may not fit on one GPU
 STREAM_VAL_EVERY = 1000  # a stream has no epochs
+RUN_LENGTH_ARGUMENTS = ("total_steps", "T_max", "num_training_steps")  # of schedulers
 
 
 @dataclass(frozen=True)
@@ -64,17 +69,19 @@ def components(
     epoch = STREAM_VAL_EVERY if size is None else size // own_plan.batch_size
     total = trainer.max_steps or (trainer.max_epochs or 0) * epoch
 
+    dtype = precision.dtype(trainer, device)
+    optimizer, own_schedule = _partial(config["optimizer"]), schedule(config["schedule"], total)
+
     if saved:
         own_task = task(config, data.info, device, restoring=True)
+        weights.take_shapes(own_task, saved)  # before an optimizer or DDP sees the weights
     else:
         own_task = new_task(config, data, device)
-    optimizer = _partial(config["optimizer"])
-    schedule = _bound("schedule", config["schedule"], {})()
-    strategy = DDP(trainer, own_plan)
-    train_step = TrainStep(own_task, optimizer, schedule, trainer, strategy, own_plan, total)
-    dtype = precision.dtype(trainer, device)
+    own_phases = phases.by_prefix(own_task, optimizer, own_schedule)
+    strategy, steps_done = DDP(trainer, own_plan), saved["step"] if saved else 0
+    train_step = TrainStep(own_task, own_phases, trainer, strategy, own_plan, steps_done, total)
     splits = validation_splits(data)
-    validator = Validator(splits, trainer.val_every or epoch, total, own_plan, dtype)
+    validator = Validator(splits, trainer.val_every or epoch, total, Evaluator(own_plan, dtype))
     state = _state(config, train_step, validates=bool(splits))
 
     if saved:
@@ -92,7 +99,8 @@ def _state(config: Config, train_step: TrainStep, validates: bool) -> State:
     checkpoint, stop = schema.checkpoint(config), schema.early_stop(config)
     assert checkpoint.monitor and checkpoint.mode  # the checks have filled them in
     state = State(train_step.total, goal=None, keep=checkpoint.keep)
-    state.schedules = [phase.schedule for phase in train_step.phases.values()]
+    state.rates = [phase.rate for phase in train_step.phases.values()]
+    state.skipped = Skipped(train_step.trainer.skip_nonfinite, train_step.plan.skip_unreadable)
     if validates:
         state.goal = Goal(checkpoint.monitor, checkpoint.mode)
     if stop is not None:
@@ -107,9 +115,10 @@ def data(config: Config, trained_on: Mapping[str, Any] | None = None) -> Data:
     """`trained_on` is a checkpoint's `Data.info`, for data that has to match its model."""
     seeding.seed_all("data")  # not the run's seed: all runs must get the same splits
     section = {key: value for key, value in config["data"].items() if key not in PLAN_KEYS}
-    made = _bound("data", section, {"trained_on": trained_on})()
-    if isinstance(made, Dataset):
-        made = from_datasets(made)
+    with peeking.planned(plan(config, torch.device("cpu"))):
+        made = _bound("data", section, {"trained_on": trained_on})()
+        if isinstance(made, Dataset):
+            made = from_datasets(made)
     return _expect("data", made, Data, "a Data or a Dataset")
 
 
@@ -132,7 +141,7 @@ def training_data(config: Config) -> Data:
 
 
 def plan(config: Config, device: torch.device) -> Plan:
-    batch_size, eval_batch_size, num_workers = (config["data"][key] for key in PLAN_KEYS)
+    batch_size, eval_batch_size, num_workers, skips = map(config["data"].get, PLAN_KEYS)
     return Plan(
         seed=config["seed"],
         batch_size=batch_size,
@@ -143,12 +152,14 @@ def plan(config: Config, device: torch.device) -> Plan:
         rank=distributed.rank(),
         world_size=distributed.world_size(),
         device=device,
+        skip_unreadable=skips or 0,
     )
 
 
 def single_process_plan(config: Config, device: torch.device) -> Plan:
-    """For reading data in this process alone."""
-    return replace(plan(config, device), rank=0, world_size=1, num_workers=0)
+    """For a look at the data by this rank alone. See peeking.py for why it may have a worker."""
+    whole = plan(config, device)
+    return replace(whole, rank=0, world_size=1, num_workers=min(whole.num_workers, 1))
 
 
 # ---- The model and the task
@@ -161,19 +172,39 @@ def task(
     *,
     restoring: bool = False,
     init_from: str | None = None,
+    lazy_weights: Mapping[str, Any] | None = None,
 ) -> Task:
     """`restoring` tells a model that a checkpoint follows, so it need not fetch any weights."""
     seeding.seed_all("model", config["seed"], device=device)
     facts = {**info, "restoring": restoring}
-    model = _bound("model", config["model"], facts)()
-    if init_from:
-        _load_what_fits(model, init_from)
-    made = _bound("task", config["task"], facts, model=model)()
-    return _expect("task", made, Task, "a Task").to(device)
+    with wandb_calls.holding():
+        model = _bound("model", config["model"], facts)()
+        if lazy_weights:  # before the task, which may copy the model
+            model.load_state_dict(lazy_weights["model"], strict=False)
+        if init_from:
+            _load_what_fits(model, init_from)
+        made = _expect("task", _bound("task", config["task"], facts, model=model)(), Task, "a Task")
+    if lazy_weights:
+        still_lazy = {k: v for k, v in lazy_weights["task"].items() if k in weights.lazy(made)}
+        made.load_state_dict(still_lazy, strict=False)
+    return made.to(device)
 
 
 def new_task(config: Config, data: Data, device: torch.device) -> Task:
-    return task(config, data.info, device, init_from=config["init_from"])
+    made = task(config, data.info, device, init_from=config["init_from"])
+    if not weights.lazy(made):
+        return made
+    # Only the lazy weights are kept of the task that has seen a batch, so that leaves no trace.
+    alone = single_process_plan(config, device)
+    alone = replace(alone, accumulate=alone.accumulate * distributed.world_size())
+    shaped = lazy.initialise(made, data.splits["train"], alone)
+    with muted():
+        made = task(config, data.info, device, init_from=config["init_from"], lazy_weights=shaped)
+    if left := weights.lazy(made):
+        raise Refused(
+            f"The first batch does not reach these lazy weights. Give them a size:{first_few(left)}"
+        )
+    return made
 
 
 def _load_what_fits(model: nn.Module, source: str) -> None:
@@ -188,6 +219,29 @@ def _load_what_fits(model: nn.Module, source: str) -> None:
     say(f"Starting from {len(fitting)} tensors of {path}.")
     if problems:
         warn(f"These do not fit, so they keep their initial values:{listed}")
+
+
+# ---- The schedule
+
+
+def schedule(section: Mapping[str, Any], total: int) -> Schedule:
+    if "optimizer" not in inspect.signature(_target(section)).parameters:
+        return _bound("schedule", section, {})()
+    if section.get("mode") == "max" and "monitor" not in section:
+        raise Refused("schedule.mode is max. Say of what: +schedule.monitor=val/accuracy")
+    ours = {key: section[key] for key in SCHEDULER_KEYS if key in section}
+    theirs = {key: value for key, value in section.items() if key not in ours}
+    return TorchSchedule(**ours, make=partial(_scheduler, theirs, total))
+
+
+def _scheduler(section: Mapping[str, Any], total: int, optimizer: Any) -> Any:
+    """SequentialLR and ChainedScheduler hold further schedulers, which need the optimizer too."""
+    given = {"optimizer": optimizer}
+    if "schedulers" in section:
+        given["schedulers"] = [_scheduler(each, total, optimizer) for each in section["schedulers"]]
+    lengths = {} if "epochs" in section else dict.fromkeys(RUN_LENGTH_ARGUMENTS, total)
+    rest = {key: value for key, value in section.items() if key not in given}
+    return _bound("schedule", rest, lengths, **given)()
 
 
 # ---- Callbacks and the tracker
@@ -224,6 +278,10 @@ def tracker(config: Config, run_dir: Path, run_id: str, step: int) -> Callable[[
 
 
 # ---- Sections with a `_target_`
+
+
+def _target(section: Mapping[str, Any]) -> Any:
+    return _partial({"_target_": section["_target_"]})
 
 
 def _partial(section: Mapping[str, Any]) -> Any:

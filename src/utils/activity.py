@@ -13,6 +13,7 @@ class Activity:
     step: int = 0  # the training step under way
     batches: int = 0  # evaluation batches done, as a sign of life
     slow_work: str = ""  # work that is only slow, and may outlast trainer.timeout
+    alone: bool = False  # only this rank does that work, so a collective in it would never end
     stacks: Path | None = None  # a shared folder, where a frozen rank leaves its stack
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -27,13 +28,14 @@ def reset() -> None:
 
 
 @contextmanager
-def slow(work: str) -> Iterator[None]:
+def slow(work: str, *, alone: bool = False) -> Iterator[None]:
     """The other ranks wait for this without a limit, as long as this process is alive."""
-    before, current.slow_work = current.slow_work, work
+    before = current.slow_work, current.alone
+    current.slow_work, current.alone = work, alone
     try:
         yield
     finally:
-        current.slow_work = before
+        current.slow_work, current.alone = before
 
 
 @contextmanager

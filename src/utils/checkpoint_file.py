@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import torch
 from torch.utils.serialization import config as serialization
 
+from . import storable
 from .errors import Refused
 from .run_folder import FORMAT, check_format
 
@@ -25,13 +26,14 @@ class Damaged(Refused):
 
 def write(path: Path, checkpoint: dict[str, Any]) -> None:
     """Returns once the file is on the disk."""
+    content = storable.pack({"format": FORMAT, **checkpoint})
     # Our checksum covers the headers too and runs beside the write, so torch's is left out.
     options = {"save.compute_crc32": False, "save.use_pinned_memory_for_d2h": True}
     patched = serialization.patch(options)  # type: ignore[attr-defined]
     with path.open("wb") as file, ThreadPoolExecutor(2) as helpers, patched:
         writer = _Writer(file, helpers)
         try:
-            torch.save({"format": FORMAT, **checkpoint}, writer)  # type: ignore[arg-type]
+            torch.save(content, writer)  # type: ignore[arg-type]
         except RuntimeError as error:  # torch hides a full disk behind an error of its own
             raise writer.error or error from None
         writer.seal()
@@ -124,4 +126,4 @@ def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         raise Refused(f"{path} is not a checkpoint of this project: it has no format version.")
     check_format(checkpoint["format"], path)
-    return checkpoint
+    return storable.unpack(checkpoint)

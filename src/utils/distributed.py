@@ -5,6 +5,7 @@ and gets reported, instead of pairing up with one of ours: torch's default group
 `gradients` is DDP's, and `control` carries decisions over the CPU without touching the GPU.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import activity, torch_private
+from . import activity, seeding, torch_private
 from .errors import Refused, as_failure, pack, unpack
 
 T = TypeVar("T")
@@ -83,6 +84,19 @@ def all_reduce_max(values: Sequence[float]) -> list[float]:
     return tensor.tolist()
 
 
+def all_reduce_max_on_device(tensor: Tensor) -> None:
+    """In place, and without waiting for the GPU."""
+    if connected():
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, groups.gradients)
+
+
+def all_equal(value: Any) -> bool:
+    """Whether `value` prints the same on all ranks. It costs one small all-reduce."""
+    mark = seeding.derive(repr(value)) % 2**52  # a float64 holds this exactly
+    highest, negated_lowest = all_reduce_max([mark, -mark])
+    return highest == -negated_lowest
+
+
 def all_gather_object(value: T) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     values = [value] * world_size()
@@ -105,7 +119,7 @@ def on_rank_zero(work: str, function: Callable[[], T]) -> T:
     cause = None
     if rank() == 0:
         try:
-            with activity.slow(work), alone():
+            with activity.slow(work, alone=True), alone():
                 outcome[0] = function()
         except Exception as error:
             failure = as_failure(error, f"Rank 0, {work},")
@@ -125,12 +139,21 @@ def broadcast(tensors: Sequence[Tensor]) -> None:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Inside, `gather` does not communicate."""
-    before, groups.alone = groups.alone, True
+    """Inside, `gather` does not communicate, and neither does torchmetrics."""
+    before, is_initialized = groups.alone, dist.is_initialized
+
+    def is_initialized_unless_torchmetrics_asks() -> bool:
+        # Its `compute` waits for every rank if this says yes, and it has no global switch.
+        asking = sys._getframe(1).f_globals.get("__name__", "")
+        return not asking.startswith("torchmetrics.") and dist.distributed_c10d.is_initialized()
+
+    groups.alone = True
+    if connected():
+        dist.is_initialized = is_initialized_unless_torchmetrics_asks
     try:
         yield
     finally:
-        groups.alone = before
+        groups.alone, dist.is_initialized = before, is_initialized
 
 
 @contextmanager

@@ -3,15 +3,17 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import distributed
 
-Sums = dict[str, list[float]]  # name -> [total, count]
+Sums = dict[str, list[float]]  # by name: [total, count] of a Mean, or [total] of a Sum
+SKIPPED = "/skipped"  # the name of a Sum that is 1 in a step that was not finite, and was undone
 
 
 @dataclass(frozen=True)
@@ -39,65 +41,119 @@ class Mean:
 
     def detach(self) -> "Mean":
         """The same mean, without its gradient."""
-        count = self.count.detach() if isinstance(self.count, Tensor) else self.count
-        return Mean(self.total.detach(), count)
+        return Mean(_detached(self.total), _detached(self.count))
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A number, such as tokens, that is added up over the ranks and the steps of a logged line."""
+
+    total: Tensor | float
+
+    def __post_init__(self) -> None:
+        if isinstance(self.total, Tensor) and self.total.numel() != 1:
+            raise ValueError("A Sum's total is a single number. Is .sum() missing?")
+
+    def detach(self) -> "Sum":
+        """The same sum, without its gradient."""
+        return Sum(_detached(self.total))
+
+
+Metrics = dict[str, Mean | Sum]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """One row for each sample of a batch. `Task.score` gets them for the whole set, in order."""
+    """One row for each sample of a batch. `Task.score` gets them for the whole set, in order.
 
-    tensor: Tensor
+    Give it a tensor, or a list of any items, such as strings or tensors of unequal sizes.
+    """
+
+    tensor: Tensor | Sequence[Any]
 
 
 class MetricAccumulator:
-    """Adds up `Mean`s. They stay on their device until `fetch` reads many at once."""
+    """Adds up `Mean`s and `Sum`s. They stay on their device until `fetch` reads many at once."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, list[tuple[int, Mean]]] = defaultdict(list)
+        self._waiting: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         self._sums: Sums = {}
+        self._skipped_steps: list[int] = []  # as far as they have been fetched
 
-    def add(self, step: int, means: Mapping[str, Mean]) -> None:
-        for name, mean in means.items():
-            self._waiting[name].append((step, mean))
+    def add(self, step: int, metrics: Mapping[str, Mean | Sum]) -> None:
+        for name, metric in metrics.items():
+            self._waiting[name].append((step, metric))
 
     def fetch(self) -> float:
         """Waits for the device. Returns the first step whose loss was not finite, or infinity."""
-        first_bad = math.inf
+        first_bad, skipped = math.inf, self._fetch_skipped()
         for name, entries in self._waiting.items():
-            totals = _numbers([mean.total for _, mean in entries])
-            counts = _numbers([mean.count for _, mean in entries])
-            sums = self._sums.setdefault(name, [0.0, 0.0])
-            for (step, _), total, count in zip(entries, totals, counts, strict=True):
+            columns = [_numbers(metric.total for _, metric in entries)]
+            if isinstance(entries[0][1], Mean):
+                columns.append(_numbers(mean.count for _, mean in entries))
+            sums = self._sums.setdefault(name, [0.0] * len(columns))
+            for (step, _), total, *count in zip(entries, *columns, strict=True):
+                # The mean of no samples is NaN, which is no fault.
+                if step in skipped or (count == [0] and math.isnan(total)):
+                    continue
                 sums[0] += total
-                sums[1] += count
+                if count:
+                    sums[1] += count[0]
                 if name.rpartition("/")[2] == "loss" and not math.isfinite(total):
                     first_bad = min(first_bad, step)
         self._waiting.clear()
         return first_bad
+
+    def _fetch_skipped(self) -> set[int]:
+        entries = self._waiting.pop(SKIPPED, [])
+        flags = _numbers(flag.total for _, flag in entries)
+        steps = [step for (step, _), flag in zip(entries, flags, strict=True) if flag]
+        self._skipped_steps += steps
+        return set(steps)
+
+    def take_skipped_steps(self) -> list[int]:
+        steps, self._skipped_steps = self._skipped_steps, []
+        return steps
 
     def all_gather_sums(self) -> Sums:
         """A collective: all ranks' sums, added in rank order so that each gets the same bits."""
         self.fetch()
         merged: Sums = {}
         for sums in distributed.all_gather_object(self._sums):
-            for name, (total, count) in sums.items():
-                so_far = merged.get(name, [0.0, 0.0])
-                merged[name] = [so_far[0] + total, so_far[1] + count]
+            for name, parts in sums.items():
+                so_far = merged.get(name, [0.0] * len(parts))
+                merged[name] = [a + b for a, b in zip(so_far, parts, strict=True)]
         return merged
 
     def all_reduce(self) -> dict[str, float]:
-        """A collective: the means over all ranks since the last call."""
+        """A collective: the means and sums over all ranks since the last call."""
         sums, self._sums = self.all_gather_sums(), {}
-        return {name: total / count for name, (total, count) in sums.items() if count}
+        values = {}
+        for name, (total, *count) in sums.items():
+            if not count:
+                values[name] = total
+            elif count[0]:
+                values[name] = total / count[0]
+        return values
 
     def restore(self, sums: Sums) -> None:
         """Takes the sums of all ranks. Only rank 0 keeps them, so that they count once."""
         self._sums = sums if distributed.rank() == 0 else {}
 
 
-def _numbers(values: Iterable[Tensor | float]) -> list[float]:
-    values = list(values)
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    fetched = iter(torch.stack(tensors).flatten().tolist() if tensors else ())
-    return [next(fetched) if isinstance(value, Tensor) else value for value in values]
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _numbers(values: Iterable[Any]) -> list[float]:
+    """Python numbers. Tensors of one kind are read back together, in one copy."""
+    numbers = list(values)
+    places = defaultdict(list)
+    for place, value in enumerate(numbers):
+        if isinstance(value, Tensor):
+            places[value.device, value.ndim].append(place)
+    for alike in places.values():
+        fetched = torch.stack([numbers[place] for place in alike]).flatten().tolist()
+        for place, number in zip(alike, fetched, strict=True):
+            numbers[place] = number
+    return [float(number) for number in numbers]

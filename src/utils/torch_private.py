@@ -15,12 +15,14 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
+_OF_TORCH = frozenset(vars(nn.Module()))
 BatchNormBase = nn.modules.batchnorm._NormBase
 
 
 def divide_all_(tensors: list[Tensor], divisor: Tensor) -> None:
     """In place, and with a few GPU kernels for the whole list."""
-    torch._foreach_div_(tensors, divisor)
+    if tensors:
+        torch._foreach_div_(tensors, divisor)
 
 
 def broadcast_coalesced(group: Any, tensors: Sequence[Tensor]) -> None:
@@ -28,10 +30,10 @@ def broadcast_coalesced(group: Any, tensors: Sequence[Tensor]) -> None:
     dist._broadcast_coalesced(group, list(tensors), 256 * 2**20, 0)
 
 
-def persistent_buffers(module: nn.Module) -> list[Tensor]:
-    """The module's own buffers that its state dict holds."""
-    buffers = module.named_buffers(recurse=False)
-    return [buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set]
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers that its state dict holds, or will hold once they are set."""
+    left_out = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if name not in left_out}
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -41,9 +43,27 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return found
 
 
+def own_values(module: nn.Module) -> dict[str, Any]:
+    """Its buffers and attributes, without parameters, submodules and hooks."""
+    return {name: value for name, value in attributes(module).items() if name not in _OF_TORCH}
+
+
 def times_changed(tensor: Tensor) -> int:
     """Rises with every change in place."""
     return tensor._version
+
+
+def loss_scale_state(scaler: torch.GradScaler, device: torch.device) -> list[Tensor]:
+    """The tensors that `scaler.update` changes."""
+    if not scaler.is_enabled():
+        return []
+    scaler.scale(torch.zeros((), device=device))  # it makes them at its first use
+    return [tensor for tensor in (scaler._scale, scaler._growth_tracker) if tensor is not None]
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """For a clear message."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
 def shut_down_workers(loader_iterator: Iterator[Any]) -> None:

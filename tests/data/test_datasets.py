@@ -122,7 +122,7 @@ def test_data_past_the_device_limit_is_refused():
 
 
 def test_rows_past_their_limit_are_refused_after_one_batch(monkeypatch):
-    monkeypatch.setattr("instep.engine.evaluation.ROWS_LIMIT", 1000)
+    monkeypatch.setattr("instep.engine.rows.ROWS_LIMIT", 1000)
     with pytest.raises(RunFailed, match="Rows would take"):
         fit_tiny("run")
 
@@ -152,7 +152,7 @@ def test_a_workers_error_shows_the_users_frames(inject):
     inject(what="bad sample", step=77)
     with pytest.raises(RunFailed) as failure:
         fit_tiny("run", "data.num_workers=1")
-    first, *_, last = str(failure.value).splitlines()
+    first, *_, last, _ = str(failure.value).splitlines()
     assert (first, last) == ("Rank 0, loading sample 77, failed:", "KeyError: 'no such sample'")
     assert "kit.py" in str(failure.value)
 

@@ -1,13 +1,14 @@
 """On a real GPU: a replayed step against the eager one."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from instep import Callback, Mean, Task, evaluate, fit, load_config
+from instep import Callback, Mean, Phase, Task, evaluate, fit, load_config
 from instep.tasks.classify import Classify
 from tests import ROOT
 from tests.helpers import (
@@ -15,6 +16,7 @@ from tests.helpers import (
     TINY,
     TORCHRUN,
     TRAIN,
+    assert_same_bits,
     assert_same_run,
     checkpoint,
     free_port,
@@ -49,6 +51,13 @@ WORK = {
     "a callback": ["callbacks=histograms", "callbacks.histograms.every=7"],
     "a callback that prunes": [f"+callbacks.prune={{_target_:{__name__}.Prune,every:7}}"],
     "ResNet": ["model=resnet18", "task.backbone_lr_scale=0.1"],
+    "skipping bad steps": ["trainer.skip_nonfinite=1", "task.ema=0.9", "trainer.clip_norm=0.5"],
+    "a torch scheduler": [
+        *("schedule=torch", "schedule._target_=torch.optim.lr_scheduler.StepLR"),
+        "+schedule.step_size=7",
+    ],
+    "thawing": [f"task._target_={__name__}.ThawsLater"],
+    "two fused optimizers": [f"task._target_={__name__}.TwoOptimizers"],
     "a DataLoader": LOADER,
     "batches of two shapes": [
         *LOADER,
@@ -118,6 +127,30 @@ class Unreplayable(Task):
         return Mean.of(losses)
 
 
+def head_and_rest(model):
+    head = set(model.head.parameters())
+    return list(model.head.parameters()), [w for w in model.parameters() if w not in head]
+
+
+class ThawsLater(Classify):
+    def phases(self):
+        head, rest = head_and_rest(self.model)
+        return [Phase([{"params": head}, {"params": rest, "frozen_steps": 9}])]
+
+
+class TwoOptimizers(Classify):
+    def phases(self):
+        head, rest = head_and_rest(self.model)
+        sgd = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+        return [Phase([{"params": head, "optimizer": sgd}, {"params": rest}])]
+
+
+class PoisonsStep9(Classify):
+    def loss(self, batch):
+        poison = torch.where((self.steps_done == 8) & self.training, torch.nan, 1.0)
+        return super().loss((batch[0] * poison, batch[1]))
+
+
 class NeverWaits(Classify):
     """Makes torch raise at any wait for the GPU, between two of the ranks' polls."""
 
@@ -180,7 +213,38 @@ def test_a_callback_that_changes_a_python_attribute_ends_the_graph_and_says_so(c
     assert_same_run("auto", "eager")
 
 
-@pytest.mark.parametrize("work", ["fp16 and clipping", "accumulation", "EMA"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_replayed_step_that_is_not_finite_changes_nothing(precision, capsys):
+    settings = [f"task._target_={__name__}.PoisonsStep9", *WORK["skipping bad steps"]]
+    settings += ["schedule=constant", f"trainer.precision={precision}"]
+    assert train("after", *settings, "trainer.max_steps=9").summary["skipped"]["steps"] == [9]
+    assert "replays as one CUDA graph" in capsys.readouterr().out
+    train("before", *settings, "trainer.max_steps=8")
+    for key in ("model", "task", "phases"):
+        assert_same_bits(checkpoint("after")[key], checkpoint("before")[key])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "why"),
+    [
+        (["optimizer=muon"], "neither fused nor capturable"),
+        (
+            [
+                *("schedule=torch", "schedule._target_=torch.optim.lr_scheduler.OneCycleLR"),
+                "+schedule.max_lr=0.01",
+            ],
+            "the scheduler changes more than the learning rate",
+        ),
+    ],
+)
+def test_an_optimizer_or_scheduler_that_a_graph_would_freeze_runs_eagerly(overrides, why, capsys):
+    train("auto", *overrides)
+    assert why in capsys.readouterr().out
+    train("eager", *overrides, "trainer.cuda_graph=false")
+    assert_same_run("auto", "eager")
+
+
+@pytest.mark.parametrize("work", ["fp16 and clipping", "accumulation", "EMA", "skipping bad steps"])
 def test_no_step_waits_for_the_gpu(work, monkeypatch):
     from instep.engine.stopping import StopSync
 
@@ -260,7 +324,16 @@ def test_two_nccl_ranks_match_one_process_and_their_graph_the_eager_step(start, 
     plain = [*BASE, "model=mlp", "optimizer=sgd", "trainer.precision=fp32", "data.batch_size=127"]
     kinds = {
         name: [*BASE, *WORK[name]]
-        for name in ("accumulation", "fp16 and SGD", "EMA", "a callback", "gan", "shakespeare")
+        for name in (
+            "accumulation",
+            "fp16 and SGD",
+            "EMA",
+            "a callback",
+            "gan",
+            "shakespeare",
+            "thawing",
+            "skipping bad steps",
+        )
         if name in WORK
     }
     kinds["synced"] = [

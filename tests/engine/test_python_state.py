@@ -33,7 +33,7 @@ def test_a_change_in_python_is_seen_and_named(habit):
     make, change = HABITS[habit]
     root = nn.Sequential(nn.Linear(1, 1))
     root[0].own = make()
-    before = digests(root, CPU)
-    assert changes(before, digests(root, CPU)) == []
+    before = digests(root.modules(), CPU)
+    assert changes(before, digests(root.modules(), CPU)) == []
     change(root[0])
-    assert changes(before, digests(root, CPU)) == ["Linear.own"]
+    assert changes(before, digests(root.modules(), CPU)) == ["Linear.own"]

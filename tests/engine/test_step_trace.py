@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map
 
 from instep import Mean, Task, fit, load_config
-from instep.engine import optimizers, python_state
+from instep.engine import cuda_graph, optimizers, python_state
 from instep.engine.step import TrainStep
 from tests import ROOT
 from tests.engine.tracing import Trace
@@ -28,6 +29,13 @@ WORK = {
     "bf16, EMA and clipping": ["trainer.precision=bf16", "task.ema=0.9", "trainer.clip_norm=0.5"],
     "fp16 and clipping": ["model=mlp", "trainer.precision=fp16", "trainer.clip_norm=0.5"],
     "fp16 and SGD": ["model=mlp", "trainer.precision=fp16", "optimizer=sgd"],
+    "skipping bad steps": ["trainer.skip_nonfinite=1", "task.ema=0.9", "trainer.clip_norm=0.5"],
+    "skipping in fp16": ["model=mlp", "trainer.skip_nonfinite=1", "trainer.precision=fp16"],
+    "a torch scheduler": [
+        *("model=mlp", "schedule=torch", "schedule._target_=torch.optim.lr_scheduler.StepLR"),
+        "+schedule.step_size=1",
+    ],
+    "two fused optimizers": ["task._target_=tests.engine.test_cuda_graph.TwoOptimizers"],
     "accumulation": ["model=mlp", "trainer.accumulate=3"],
     "a plateau": ["model=mlp", "schedule=plateau"],
     "a callback": ["model=mlp", "callbacks=histograms", "callbacks.histograms.every=2"],
@@ -45,6 +53,8 @@ WORK |= {
     for name, extra in EXAMPLES.items()
     if (ROOT / "conf" / "experiment" / f"{name}.yaml").exists()
 }
+if "gan" in WORK:
+    WORK["skipping with two phases"] = [*WORK["gan"], "trainer.skip_nonfinite=1"]
 
 
 @pytest.fixture
@@ -58,12 +68,13 @@ def traced(monkeypatch):
         if not inputs:
             inputs.extend(tree_map(torch.clone, batches))
         tree_map(torch.Tensor.copy_, inputs, batches)  # as for a graph, always the same memory
-        trace, before = Trace(), python_state.digests(self.task, self.plan.device)
+        parts = [part for each in self.optimizers for part in optimizers.parts(each)]
+        digests = partial(cuda_graph.python_digests, self.task, parts, self.plan.device)
+        trace, before = Trace(), digests()
         logged = trace.run(run_eagerly, self, inputs)
-        trace.changed = python_state.changes(
-            before, python_state.digests(self.task, self.plan.device)
-        )
-        trace.calls.append(str([trace.named(m.count) for means in logged for m in means.values()]))
+        trace.changed = python_state.changes(before, digests())
+        numbers = [n for metrics in logged for m in metrics.values() for n in vars(m).values()]
+        trace.calls.append(str(list(map(trace.named, numbers))))
         traces.append(trace)
         return logged
 

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from ...utils import files
 from ...utils.errors import Refused, RunFailed, first_few
 from ...utils.project import cache_folder
+from ..loaders import peeking
 from ..loaders.images import to_float
 
 _UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
@@ -88,8 +89,12 @@ def check_readable(root: Path, paths: Sequence[str]) -> str:
     if not (cache / fingerprint).exists():
         with files.one_at_a_time(cache), ThreadPoolExecutor() as pool:
             unchecked = () if (cache / fingerprint).exists() else paths
-            if bad := [path for path in pool.map(problem, unchecked) if path]:
-                listed = first_few(bad)
-                raise Refused(f"These images cannot be read. Replace or delete them:{listed}")
-            (cache / fingerprint).touch()
+            bad = [path for path in pool.map(problem, unchecked) if path]
+            if len(bad) > peeking.allowed_unreadable():
+                raise Refused(
+                    f"These images cannot be read. Replace or delete them, or set "
+                    f"data.skip_unreadable={len(bad)}:{first_few(bad)}"
+                )
+            if not bad:
+                (cache / fingerprint).touch()
     return fingerprint

@@ -9,8 +9,10 @@ from torch.utils.data import Dataset, default_collate
 from ...engine.data import Batch, Plan, Split
 from ...utils import seeding
 from .loading import LoadError, load
+from .samples import BatchMaker, size_of, transformed
 
 Part = list[tuple[int, int]]  # of each sample in a batch: its place in the run, and its index
+HOW_TO_SKIP = "If a few samples cannot be read, data.skip_unreadable=N leaves up to N of them out."
 
 
 class IndexedSplit(Split):
@@ -35,36 +37,37 @@ class IndexedSplit(Split):
                 samples = list(enumerate(batch.tolist(), step * plan.batch_size))
                 yield [samples[share] for share in plan.shares()]
 
-        reader = _Reader(self, ("train", plan.seed), plan.rank)
+        reader = _Reader(self, ("train", plan.seed), plan)
         return load(reader, requests(), plan, plan.num_workers)
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         requests = [[[(i, i) for i in batch]] for batch in plan.eval_indices(self.size)]
         workers = min(plan.num_workers, len(requests))
-        batches = load(_Reader(self, ("evaluate",), plan.rank), requests, plan, workers)
+        batches = load(_Reader(self, ("evaluate",), plan), requests, plan, workers)
         for (batch,), (part,) in zip(batches, requests, strict=True):
-            yield len(part), batch
+            yield size_of(batch, len(part)), batch
 
     def sample(self, index: int) -> Any:
-        sample = self.dataset[int(self.indices[index])]
-        return sample if self.transform is None else self.transform(sample)
+        return transformed(self.dataset[int(self.indices[index])], self.transform)
+
+    def name(self, index: int) -> str:
+        return f"Sample {self.paths[index] if self.paths else self.indices[index]}"
 
 
 class _Reader(Dataset):
-    def __init__(self, split: IndexedSplit, purpose: tuple, rank: int) -> None:
-        self.split, self.purpose, self.rank = split, purpose, rank
+    def __init__(self, split: IndexedSplit, purpose: tuple, plan: Plan) -> None:
+        self.split, self.purpose, self.plan = split, purpose, plan
 
     def __getitem__(self, request: list[Part]) -> list[Batch] | LoadError:
-        batches, index = [], 0
+        split, batches, index = self.split, [], 0
         try:
             for part in request:
-                samples = []
+                maker = BatchMaker(split.collate, self.plan.skip_unreadable > 0)
                 for place, index in part:
                     seeding.seed_all("sample", *self.purpose, place)
-                    samples.append(self.split.sample(index))
-                batches.append(self.split.collate(samples))
+                    maker.add(split.sample, index, split.name)
+                batches.append(maker.batch())
         except Exception as error:
-            return LoadError(
-                error, f"Rank {self.rank}, loading sample {self.split.indices[index]},"
-            )
+            where = f"Rank {self.plan.rank}, loading sample {split.indices[index]},"
+            return LoadError(error, where, advice=HOW_TO_SKIP)
         return batches

@@ -1,8 +1,7 @@
-"""Runs a DataLoader so that its workers outlive no one, and copies its batches ahead."""
+"""Runs a DataLoader so that its workers outlive no one."""
 
 import multiprocessing
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,22 +16,21 @@ from torch.utils.data import DataLoader, Dataset
 from ...engine.data import Plan
 from ...utils import signals
 from ...utils.errors import as_failure, pack, unpack
-from ...utils.torch_private import shut_down_workers, tree_leaves, tree_map_only
+from ...utils.torch_private import shut_down_workers
+from .moving import on_device
 
-STEPS_AHEAD = 3
 INLINE_BYTES = 2**19  # a larger tensor travels faster through shared memory
 
 
 def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -> Iterator[Any]:
     """What `source` gives for each request, on the plan's device. It does its own batching."""
-    cuda = plan.device.type == "cuda"
     loader = DataLoader(
         source,
         batch_size=None,
         sampler=requests,
         collate_fn=_packed if workers else _unchanged,
         num_workers=workers,
-        pin_memory=cuda,
+        pin_memory=plan.device.type == "cuda",
         generator=torch.Generator(),  # or iter() would draw from the global one
         worker_init_fn=partial(_watch_parent, os.getpid()),
         multiprocessing_context="fork" if workers else None,  # no dataset has to be picklable
@@ -42,8 +40,7 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
         batches = iter(loader)
     started = set(multiprocessing.active_children()) - others
     try:
-        checked = map(_raise_if_failed, batches)
-        yield from _copied_ahead(checked, plan.device) if cuda else checked
+        yield from on_device(map(_raise_if_failed, batches), plan.device)
     finally:
         if started:
             shut_down_workers(batches)
@@ -58,12 +55,16 @@ def _unchanged(item: Any) -> Any:
 
 def _packed(item: Any) -> Any:
     """Small tensors skip shared memory, which costs the training process a handshake for each."""
-    return tree_map_only(Tensor, _inline_if_small, item)
+    if type(item) in (list, tuple):  # and no subclass, whose constructor may look at its items
+        return type(item)(map(_packed, item))
+    if type(item) is dict:
+        return {key: _packed(value) for key, value in item.items()}
+    return _inline_if_small(item) if type(item) is Tensor else item
 
 
 def _inline_if_small(tensor: Tensor) -> Any:
     with suppress(TypeError, RuntimeError):  # NumPy cannot hold every tensor
-        if type(tensor) is Tensor and tensor.is_contiguous() and tensor.nbytes <= INLINE_BYTES:
+        if tensor.is_contiguous() and tensor.nbytes <= INLINE_BYTES:
             return _Inline(tensor.numpy())
     return tensor
 
@@ -85,30 +86,12 @@ def _watch_parent(parent: int, _worker: int) -> None:
 class LoadError:
     """A worker's error, worded where it arose. torch would bury it in a traceback of its own."""
 
-    def __init__(self, error: Exception, where: str) -> None:
+    def __init__(self, error: Exception, where: str, advice: str = "") -> None:
         self.packed = pack(as_failure(error, where))
+        self.packed["message"] = f"{self.packed['message']}\n{advice}".rstrip()
 
 
 def _raise_if_failed(item: Any) -> Any:
     if isinstance(item, LoadError):
         raise unpack(item.packed)
     return item
-
-
-def _copied_ahead(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
-    """Copies on a stream of its own, so a batch travels while the step before it still runs."""
-    side = torch.cuda.Stream(device)
-    queued: deque[torch.cuda.Event] = deque()
-    for batch in batches:
-        with torch.cuda.stream(side):
-            moved = tree_map_only(Tensor, lambda t: t.to(device, non_blocking=True), batch)
-        main = torch.cuda.current_stream(device)
-        main.wait_stream(side)
-        for leaf in tree_leaves(moved):
-            if isinstance(leaf, Tensor):
-                leaf.record_stream(main)
-        yield moved
-        # Left unchecked, the host would fill the GPU with batches. This waits for an older step.
-        queued.append(main.record_event())
-        if len(queued) > STEPS_AHEAD:
-            queued.popleft().synchronize()

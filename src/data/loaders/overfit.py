@@ -1,13 +1,12 @@
 """`debug=overfit`: the first training batch, again and again, for training and validation."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import repeat
 
-from torch import Tensor
-
 from ...engine.data import Batch, Data, Plan, Split, validation_splits
-from ...utils.torch_private import tree_map_only
+from .samples import size_of
 
 
 class _FirstBatch(Split):
@@ -16,12 +15,13 @@ class _FirstBatch(Split):
 
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
         first = next(self.source.train_batches(replace(plan, num_workers=0), 0))
-        return (tree_map_only(Tensor, Tensor.clone, batches) for batches in repeat(first))
+        return map(copy.deepcopy, repeat(first))  # in case the task changes its batch
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         if plan.rank == 0:
             whole = replace(plan, world_size=1, accumulate=1)
-            yield plan.batch_size, next(self.train_batches(whole, 0))[0]
+            (batch,) = next(self.train_batches(whole, 0))
+            yield size_of(batch, plan.batch_size), batch
 
 
 def one_batch(data: Data, batch_size: int) -> Data:

@@ -11,6 +11,7 @@ from ...engine.data import Batch, Plan, Split
 from ...utils import activity, seeding
 from ...utils.errors import RunFailed
 from .loading import LoadError, load
+from .samples import BatchMaker, size_of, transformed
 
 
 class StreamSplit(Split):
@@ -42,7 +43,7 @@ class StreamSplit(Split):
                 drawn = list(islice(samples, end - first))
                 if step >= start - start % workers:
                     parts = (range(share.start - first, share.stop - first) for share in shares)
-                    yield [self._batch(drawn, part, seed) for part in parts]
+                    yield [self._batch(drawn, part, step, seed, plan) for part in parts]
 
         workers = self._workers(plan)
         loaded = load(_Generated(batches, plan.rank), None, plan, workers)
@@ -74,25 +75,36 @@ class StreamSplit(Split):
         def batches() -> Iterator[tuple[int, Batch]]:
             samples = islice(self.stream, plan.eval_samples)
             for number in count():
-                seeding.seed_all("stream", number)
+                seed = ("stream", number)
+                seeding.seed_all(*seed)
                 drawn = list(islice(samples, plan.eval_batch_size))
                 if not drawn:
                     return
                 if self.sharded or number % plan.world_size == plan.rank:
-                    yield len(drawn), self._batch(drawn, range(len(drawn)), ("stream", number))
+                    batch = self._batch(drawn, range(len(drawn)), number, seed, plan)
+                    yield size_of(batch, len(drawn)), batch
 
         return load(_Generated(batches, plan.rank), None, plan, self._workers(plan))
 
     def _workers(self, plan: Plan) -> int:
         return plan.num_workers if self.sharded else min(plan.num_workers, 1)
 
-    def _batch(self, drawn: list[Any], places: range, seed: tuple) -> Batch:
-        samples = [drawn[place] for place in places]
-        if self.transform is not None:
-            for number, place in enumerate(places):
+    def _batch(
+        self, drawn: list[Any], places: range, number: int, seed: tuple, plan: Plan
+    ) -> Batch:
+        def read(place: int) -> Any:
+            if self.transform is not None:
                 seeding.seed_all(*seed, place)
-                samples[number] = self.transform(samples[number])
-        return self.collate(samples)
+            return transformed(drawn[place], self.transform)
+
+        def name(place: int) -> str:
+            shard = f" on rank {plan.rank}" if self.sharded else ""
+            return f"Sample {place} in batch {number + 1}{shard}"
+
+        maker = BatchMaker(self.collate, plan.skip_unreadable > 0)
+        for place in places:
+            maker.add(read, place, name)
+        return maker.batch()
 
 
 class _Generated(IterableDataset):

@@ -1,40 +1,90 @@
-"""Building an optimizer, setting its learning rate, and saving its state."""
+"""Building a phase's optimizer. rates.py sets its learning rate, and state.py saves it."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...utils.errors import Refused
-from ..task import OptimizerFactory
+from ..task import OptimizerFactory, Task
+from ..weights import with_sparse_gradients
+
+Group = dict[str, Any]
 
 
-def trainable_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
-    """Parameters, or groups of them, as groups without frozen weights."""
-    groups = list(parameters)
-    if not groups or not isinstance(groups[0], dict):
-        groups = [{"params": groups}]
-    groups = [g | {"params": [w for w in g["params"] if w.requires_grad]} for g in groups]
-    if not any(group["params"] for group in groups):
-        raise Refused("A phase of this task has no parameter to train. Are they all frozen?")
-    return [group for group in groups if group["params"]]
+def build(factory: OptimizerFactory, groups: list[Group], task: Task) -> Optimizer:
+    """The optimizer of `groups`. A group may name a factory of its own, under "optimizer"."""
+    by_factory: dict[OptimizerFactory, list[Group]] = {}
+    for group in groups:
+        options = {k: v for k, v in group.items() if k not in ("optimizer", "frozen_steps")}
+        by_factory.setdefault(group.get("optimizer") or factory, []).append(options)
+    built = [_build_one(each, own_groups, task) for each, own_groups in by_factory.items()]
+    return built[0] if len(built) == 1 else Combined(built)
 
 
-def build(factory: OptimizerFactory, groups: list[dict], device: torch.device) -> Optimizer:
-    """The optimizer: fused and fit for a CUDA graph, where it offers that and the config allows."""
-    chosen = getattr(factory, "keywords", {})
-    left_open = inspect.signature(factory).parameters.keys() - chosen
-    extra = {}
-    if "fused" in left_open and "foreach" not in chosen:
+def _build_one(factory: OptimizerFactory, groups: list[Group], task: Task) -> Optimizer:
+    """Fused and fit for a CUDA graph, where the optimizer, the config and the weights allow it."""
+    weights = [weight for group in groups for weight in group["params"]]
+    chosen = {**getattr(factory, "keywords", {})}
+    for group in groups:
+        chosen |= group
+    arguments = inspect.signature(factory).parameters
+    left_open = arguments.keys() - getattr(factory, "keywords", {})
+    extra: dict[str, Any] = {}
+    if "fused" in left_open and _can_fuse(factory, chosen, weights, task):
         extra["fused"] = True
-    if "capturable" in left_open and can_have_graph(device):
+    if "capturable" in left_open and can_have_graph(weights[0].device):
         extra["capturable"] = True
+    if "task" in left_open and arguments["task"].default is inspect.Parameter.empty:
+        extra["task"] = task
     optimizer = factory(groups, **extra)
+
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise Refused(
+            f"{type(optimizer).__name__} needs a closure, to compute the loss several times in a "
+            "step. The engine computes it once. Choose another optimizer."
+        )
     _start_momentum_at_zero(optimizer)
+    if _has_modes(optimizer):
+        optimizer.train()  # type: ignore[attr-defined]
     return optimizer
+
+
+def _can_fuse(factory: Any, chosen: dict[str, Any], weights: list[Tensor], task: Task) -> bool:
+    if "foreach" in chosen or chosen.get("differentiable"):
+        return False
+    if chosen.get("dampening"):  # see `_start_momentum_at_zero`
+        return False
+    if getattr(factory, "func", factory) is torch.optim.Adagrad and weights[0].is_cuda:
+        return False  # not in every version of torch
+    sparse = with_sparse_gradients(task)
+    return all(
+        type(weight) is nn.Parameter
+        and weight.is_floating_point()
+        and weight not in sparse
+        and (weight.is_contiguous() or _is_channels_last(weight))
+        for weight in weights
+    )
+
+
+def _is_channels_last(weight: Tensor) -> bool:
+    return weight.ndim > 3 and weight.movedim(1, -1).is_contiguous()
+
+
+def _start_momentum_at_zero(optimizer: Optimizer) -> None:
+    """Fused SGD leaves garbage in its momentum if it skips its first step.
+
+    Without dampening, a start at zero gives the same result as no start.
+    """
+    if isinstance(optimizer, torch.optim.SGD):
+        for group in optimizer.param_groups:
+            for weight in group["params"] if group["momentum"] and group["fused"] else ():
+                optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
 
 
 def can_have_graph(device: torch.device) -> bool:
@@ -43,44 +93,46 @@ def can_have_graph(device: torch.device) -> bool:
 
 
 def is_capturable(optimizer: Optimizer) -> bool:
-    return bool(optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+    options = [getattr(part, "defaults", {}) for part in parts(optimizer)]
+    return all(each.get("fused") or each.get("capturable") for each in options)
 
 
-class LearningRate:
-    """Sets each parameter group's rate to a multiple of the rate that it began with."""
-
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self.optimizer = optimizer
-        self.peaks = [group["lr"] * group.get("lr_scale", 1) for group in optimizer.param_groups]
-        self.value = self.peaks[0]  # the first group's, for the log
-        if can_have_graph(device) and is_capturable(optimizer):
-            # A graph would replay a Python number as it was recorded. It reads a tensor anew.
-            for group in optimizer.param_groups:
-                group["lr"] = torch.tensor(group["lr"], device=device)
-
-    def scale(self, factor: float) -> None:
-        self.value = self.peaks[0] * factor
-        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(peak * factor)
-            else:
-                group["lr"] = peak * factor
+def _has_modes(optimizer: Optimizer) -> bool:
+    return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
 
 
-def state_of(optimizer: Optimizer) -> dict[int, Any]:
-    """Holds no hyperparameter: those come from the config, so a resume can change them."""
-    return optimizer.state_dict()["state"]
+@contextmanager
+def evaluation_weights(optimizers: Sequence[Optimizer]) -> Iterator[dict[Tensor, Tensor]]:
+    """Inside, optimizers with an eval mode, such as schedule-free ones, are in it.
+
+    Their `eval()` and `train()` move the weights there and back, but not to the same bits. So the
+    training weights come back from a copy, which is also what this yields.
+    """
+    switched: list[Any] = [p for each in optimizers for p in parts(each) if _has_modes(p)]
+    groups = [group for optimizer in switched for group in optimizer.param_groups]
+    copies = {weight: weight.detach().clone() for group in groups for weight in group["params"]}
+    for optimizer in switched:
+        optimizer.eval()
+    yield copies
+    for optimizer in switched:
+        optimizer.train()
+    for weight, copy in copies.items():
+        weight.detach().copy_(copy)
 
 
-def restore(optimizer: Optimizer, state: dict[int, Any]) -> None:
-    groups = optimizer.state_dict()["param_groups"]
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
-    _start_momentum_at_zero(optimizer)
+def parts(optimizer: Optimizer) -> list[Optimizer]:
+    return optimizer.parts if isinstance(optimizer, Combined) else [optimizer]
 
 
-def _start_momentum_at_zero(optimizer: Optimizer) -> None:
-    """Fused SGD leaves garbage in its momentum if loss scaling skips its first step."""
-    if isinstance(optimizer, torch.optim.SGD):
-        for group in optimizer.param_groups:
-            for weight in group["params"] if group["momentum"] else ():
-                optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+class Combined(Optimizer):
+    """Several optimizers, each with its own weights, that step on one backward pass."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.parts = [part for optimizer in optimizers for part in parts(optimizer)]
+        # The very same dicts, so that a rate that is set here reaches its optimizer.
+        groups = [group for part in self.parts for group in part.param_groups]
+        super().__init__(groups, {})
+
+    def step(self, closure: Any = None) -> Any:
+        for part in self.parts:
+            part.step()

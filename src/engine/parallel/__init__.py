@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ...utils.metrics import Mean
+from ...utils.metrics import Metrics
 from ..data import Batch
 from ..task import Loss, Task
 
@@ -24,8 +24,8 @@ class ParallelLoss(ABC):
         """Yields each batch for one forward and one backward pass, and may act between them."""
 
     @abstractmethod
-    def __call__(self, batch: Batch) -> tuple[Tensor, dict[str, Mean]]:
-        """The forward pass. Returns the number to call `backward` on, and the means to log."""
+    def __call__(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """The forward pass. Returns the number to call `backward` on, and what to log."""
 
     @abstractmethod
     def finish_gradients(self) -> None:
@@ -49,11 +49,11 @@ class Strategy(ABC):
     def wrap(
         self, loss: Callable[[Batch], Loss], weights: list[nn.Parameter], scaler: torch.GradScaler
     ) -> ParallelLoss:
-        """Called once for each phase."""
+        """Called for each phase, and again whenever more of its weights start to train."""
 
     @abstractmethod
     def after_step(self) -> None:
-        """Makes equal whatever the next step reads. It is a part of the CUDA graph."""
+        """Makes equal whatever the next step reads. It runs outside the CUDA graph."""
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...utils import distributed, torch_private
-from ...utils.errors import RunFailed
-from ...utils.metrics import Mean
-from .. import weights as task_weights
+from ...utils.errors import Refused, RunFailed
+from ...utils.metrics import Mean, Metrics
 from ..config import TrainerConfig
 from ..data import Batch, Plan
-from ..task import Loss, Task, as_means
+from ..task import Loss, Task, measure
+from ..weights import with_sparse_gradients
 from . import ParallelLoss, Strategy
+from .replicas import Replicas
 
 TINY = 1e-12  # in place of a count of zero, which then gives a gradient of zero
 
@@ -27,38 +28,34 @@ class DDP(Strategy):
         self.trainer, self.plan = trainer, plan
         # DDP reads timers back from the GPU during its first ten passes.
         self.graph_warmup_steps = 11 if distributed.connected() else 3
-        self.read_in_training: list[nn.Module] = []  # modules whose buffers a step depends on
 
     def set_up(self, task: Task) -> None:
         self.task = task
-        if not distributed.connected():
-            return
         if self.trainer.sync_batchnorm and self.plan.world_size > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(task)
+        self.replicas = Replicas(task)
         self.broadcast_weights()
-        # BatchNorm does not read its statistics in training, so they can wait for `synchronize`.
-        self.read_in_training = [
-            module
-            for module in task.modules()
-            if torch_private.persistent_buffers(module)
-            and not isinstance(module, torch_private.BatchNormBase)
-        ]
 
     def wrap(
         self, loss: Callable[[Batch], Loss], weights: list[nn.Parameter], scaler: torch.GradScaler
     ) -> ParallelLoss:
-        return DDPLoss(loss, weights, scaler, self.plan, self.trainer.find_unused_parameters)
+        sparse = with_sparse_gradients(self.task)
+        if self.trainer.clip_norm is not None and sparse & set(weights):
+            raise Refused(
+                "torch cannot clip sparse gradients. Set trainer.clip_norm=null, or give the "
+                "embeddings sparse=False."
+            )
+        unused = self.trainer.find_unused_parameters
+        return DDPLoss(loss, weights, sparse, scaler, self.plan, unused)
 
     def after_step(self) -> None:
-        modules = self.read_in_training
-        distributed.broadcast([b for m in modules for b in torch_private.persistent_buffers(m)])
+        self.replicas.after_step()
 
     def synchronize(self) -> None:
-        distributed.broadcast(task_weights.buffers(self.task))
+        self.replicas.synchronize()
 
     def broadcast_weights(self) -> None:
-        tensors = (*self.task.parameters(), *task_weights.buffers(self.task))
-        distributed.broadcast([tensor.data for tensor in tensors])
+        self.replicas.broadcast()
 
 
 class LossModule(nn.Module):
@@ -76,21 +73,41 @@ class LossModule(nn.Module):
     """
 
     def __init__(
-        self, loss: Callable, weights: list[nn.Parameter], scaler: torch.GradScaler, plan: Plan
+        self,
+        loss: Callable,
+        weights: list[nn.Parameter],
+        scaler: torch.GradScaler,
+        plan: Plan,
+        needs_every_gradient: bool,
     ) -> None:
         super().__init__()
         self.weights = nn.ParameterList(weights)
         self.counter = nn.Parameter(torch.zeros((), device=plan.device))
         self.loss: list[Callable] = [loss]  # in a list, so that it never becomes a submodule
-        self.scaler = scaler
+        self.scaler, self.needs_every_gradient = scaler, needs_every_gradient
         self.unit = 1 / plan.batch_size  # cancels too, and keeps the sums small enough for fp16
 
-    def forward(self, batch: Batch, dry_run: bool = False) -> tuple[Tensor, dict[str, Mean]]:
+    def forward(self, batch: Batch, dry_run: bool = False) -> tuple[Tensor, Metrics]:
         if dry_run:
-            return sum((weight.sum() for weight in self.weights), self.counter) * 0, {}
-        means = as_means(self.loss[0](batch))
-        total, count = means["loss"].total, means["loss"].detach().count
-        return self.scaler.scale(total * self.unit) + self.counter * (count * self.unit), means
+            return self.zero(), {}
+        loss, metrics = measure(self.loss[0], batch)
+        total, count = self.total_of(loss), loss.detach().count
+        return self.scaler.scale(total * self.unit) + self.counter * (count * self.unit), metrics
+
+    def total_of(self, loss: Mean) -> Tensor:
+        """A batch without labels may give a constant. Its rank must still join the all-reduce."""
+        if isinstance(loss.total, Tensor) and loss.total.requires_grad:
+            return loss.total
+        if loss.count != 0 and loss.total != 0:
+            raise RunFailed(
+                "The loss has no gradient. Is it detached, computed under no_grad, or made from "
+                "frozen weights alone?"
+            )
+        return self.zero() if self.needs_every_gradient else self.counter * 0
+
+    def zero(self) -> Tensor:
+        """Zero, with a gradient of zero for every weight."""
+        return sum((weight.sum().real for weight in self.weights), self.counter) * 0
 
 
 class DDPLoss(ParallelLoss):
@@ -98,12 +115,16 @@ class DDPLoss(ParallelLoss):
         self,
         loss: Callable[[Batch], Loss],
         weights: list[nn.Parameter],
+        sparse: set[Tensor],
         scaler: torch.GradScaler,
         plan: Plan,
         find_unused_parameters: bool,
     ) -> None:
         self.loss, self.weights = loss, weights
-        self.module = LossModule(loss, weights, scaler, plan)
+        self.dense = [weight for weight in weights if weight not in sparse]
+        self.sparse = [weight for weight in weights if weight in sparse]
+        needs_every_gradient = distributed.connected() and not find_unused_parameters
+        self.module = LossModule(loss, self.dense, scaler, plan, needs_every_gradient)
         self.ddp = None
         if distributed.connected():
             self.ddp = _wrap_in_ddp(self.module, find_unused_parameters)
@@ -116,29 +137,43 @@ class DDPLoss(ParallelLoss):
                 yield batch
         yield batches[-1]  # DDP's all-reduce runs during this backward pass
 
-    def __call__(self, batch: Batch) -> tuple[Tensor, dict[str, Mean]]:
+    def __call__(self, batch: Batch) -> tuple[Tensor, Metrics]:
         if self.uses_counter:
             return (self.ddp or self.module)(batch)
         # This batch is the global one, so its count is already known.
-        means = as_means(self.loss(batch))
-        total, count = means["loss"].total, means["loss"].count
+        loss, metrics = measure(self.loss, batch)
+        total, count = self.module.total_of(loss), loss.count
         if isinstance(count, Tensor):
-            return total / count.detach().clamp_min(TINY), means
-        return total / max(count, TINY), means
+            return total / count.detach().clamp_min(TINY), metrics
+        return total / max(count, TINY), metrics
 
     def finish_gradients(self) -> None:
         if self.ddp and torch_private.has_unsynced_gradients(self.ddp):
             raise RunFailed(
                 "Some parameters got no gradient in this step, so DDP cannot sync the ranks. "
-                "Set trainer.find_unused_parameters=true, or freeze them."
+                "Set trainer.find_unused_parameters=true, or freeze them from the start."
             )
+        if self.ddp:
+            for weight in self.sparse:
+                _average_sparse_gradient(weight)
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if not gradients:  # no rank had a label: a gradient of zero, on any number of ranks
+            for weight in self.dense:
+                weight.grad = torch.zeros_like(weight)
         count = self.module.counter.grad
-        if count is not None:
-            gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if self.uses_counter and count is not None:
             torch_private.divide_all_(gradients, count.clamp_min(TINY))
 
     def keep_to_own_weights(self) -> None:
-        self.backward_inputs = list(self.module.parameters())
+        self.backward_inputs = [*self.module.parameters(), *self.sparse]
+
+
+def _average_sparse_gradient(weight: nn.Parameter) -> None:
+    """NCCL has no sparse all-reduce, so these go through the CPU."""
+    own = None if weight.grad is None else weight.grad.cpu()
+    found = [gradient for gradient in distributed.all_gather_object(own) if gradient is not None]
+    if found:
+        weight.grad = (sum(found[1:], found[0]) / distributed.world_size()).to(weight.device)
 
 
 def _wrap_in_ddp(module: LossModule, find_unused_parameters: bool) -> DistributedDataParallel:

@@ -11,7 +11,11 @@ from ...utils import files
 from ...utils.project import PACKAGE
 
 Config = dict[str, Any]
-PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers")  # in `data`, but not for its target
+# These stand in `data`, but are not for its target.
+PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers", "skip_unreadable")
+SCHEDULER_KEYS = ("warmup_steps", "monitor")  # the same, beside one of torch's schedulers
+# Keys that the first release lacks, with the value that its runs had in effect.
+LATER_KEYS = {"trainer.skip_nonfinite": 0, "data.skip_unreadable": 0}
 
 OmegaConf.register_new_resolver("pkg", lambda path: f"{PACKAGE}.{path}", replace=True)
 
@@ -77,7 +81,8 @@ def find_targets(value: Any) -> list[str]:
 
 def settings(config: Config) -> dict[str, Any]:
     """The flat config, in which an empty section is the same as none."""
-    return flatten({key: value for key, value in config.items() if value != {}})
+    flat = flatten({key: value for key, value in config.items() if value != {}})
+    return flat | {key: value for key, value in LATER_KEYS.items() if key not in flat}
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:

@@ -45,6 +45,7 @@ class DataKeys(TypedDict, total=False):
     batch_size: Required[Count]
     eval_batch_size: Required[Free[Count | None]]
     num_workers: Required[Free[Index]]
+    skip_unreadable: Free[Index]
     root: Movable[Any]
     labels: Movable[Any]
     mirror: Free[Any]

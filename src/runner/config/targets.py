@@ -6,7 +6,8 @@ from typing import Any
 from ...utils.errors import Refused, did_you_mean
 from ...utils.metric_names import is_held_out
 from ...utils.project import PACKAGE
-from . import PLAN_KEYS, Config, nested_targets, schema, shown, values
+from ...utils.rules import Index
+from . import PLAN_KEYS, SCHEDULER_KEYS, Config, nested_targets, schema, shown, values
 from .checks import unknown_key
 from .hydra_private import locate
 
@@ -34,7 +35,11 @@ def _check_section(key: str, section: Config) -> None:
     others = [name for name, each in parameters.items() if each.kind is each.VAR_KEYWORD]
     named = [name for name in parameters if name not in others]
     ours = _keys_for_the_runner(key)
+    if key == "schedule" and "optimizer" in named:
+        ours = SCHEDULER_KEYS
     for name, value in section.items():
+        if ours == SCHEDULER_KEYS and name == "warmup_steps":
+            values.check(f"{key}.{name}", value, Index)
         if name in HYDRA_KEYS or name in ours:
             continue
         if name in named:
@@ -45,6 +50,8 @@ def _check_section(key: str, section: Config) -> None:
                 advice = "To score another dataset, name it val_NAME or test_NAME."
             elif key == "data" and _is_held_out_set(name, value):
                 advice = "Further validation and test sets need data=dataset."
+            elif ours == SCHEDULER_KEYS:
+                advice = "For one of torch's schedulers, start from schedule=torch."
             known = [f"{key}.{each}" for each in (*named, *ours)]
             raise unknown_key(f"{key}.{name}", known, advice)
 

@@ -1,18 +1,21 @@
 """Scores a checkpoint on one split, and writes a prediction for each sample."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ...engine import precision, weights
 from ...engine.data import Data, Split
-from ...engine.evaluation import Scores, evaluate
+from ...engine.evaluation import Evaluator, Scores
+from ...engine.skipped import Skipped
 from ...engine.task import Task
 from ...utils import activity, checkpoint_file, distributed, files, signals
 from ...utils.errors import Failure, Refused, RunFailed
-from ...utils.logging.console import say, short, warn
+from ...utils.logging.console import console, open_log, say, short, warn
 from ...utils.logging.folder import Folder
 from ...utils.metric_names import is_held_out, is_test, is_validation
 from ...utils.run_folder import FORMAT, RunFolder
@@ -20,6 +23,7 @@ from .. import build
 from .. import config as configs
 from . import messages
 from .job import Job
+from .preflight import Trial
 
 COLUMN_LIMIT = 100
 SOURCE_KEYS = ("_target_", "root", "labels", "train")  # of `data`: they say where it comes from
@@ -51,8 +55,7 @@ class EvalJob(Job):
             data = build.data(config, saved["data"]["info"])
             _check_classes(saved["data"]["info"], data.info)
             name = _choose_split(config, saved, data)
-            task = build.task(config, saved["data"]["info"], self.device, restoring=True)
-            weights.restore(task, saved)
+            task = self._restored_task(saved)
         if len(set(distributed.all_gather_object(saved["step"]))) > 1:
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
         say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
@@ -61,12 +64,20 @@ class EvalJob(Job):
             warn(f"Only the first {limit} samples count. For all, set trainer.eval_samples=null.")
         # New data has no splits of its own: all of it is held out, so it is a test set.
         name = "test" if name == "all" and config["split"] is None else name
-        scores = evaluate(task, split, name, build.plan(config, self.device), dtype)
+        evaluator = Evaluator(build.plan(config, self.device), dtype)
+        if distributed.world_size() > 1:
+            trial = Trial(config, task, evaluator)
+            trial.look_for_state({name: split})
+            if trial.left_a_trace():
+                del task, trial
+                task = self._restored_task(saved)
+        scores = evaluator.score(task, split, name)
         assert scores is not None
+        Skipped(sample_limit=evaluator.plan.skip_unreadable).add([], scores.unreadable)
 
         def write() -> None:
             self._write(folder, scores, saved["step"])
-            _write_predictions(folder.predictions, task, split, scores, name)
+            _write_predictions(folder.predictions, task, split, scores)
             say(f"  {name}  {messages.scores(scores.metrics, name)}")
             say(f"  summary.json and predictions.csv are in {short(folder.path)}")
             others = [each for each in data.splits if is_held_out(each) and each != name]
@@ -74,7 +85,15 @@ class EvalJob(Job):
                 say(f"  To score another set, add split={' or split='.join(others)}")
 
         distributed.on_rank_zero("writing the predictions", write)
+        open_log(folder.log)  # for what the task has printed
+        console.log = None
         return str(folder.path)
+
+    def _restored_task(self, saved: Mapping[str, Any]) -> Task:
+        with activity.slow("building the data and the model"):
+            task = build.task(self.config, saved["data"]["info"], self.device, restoring=True)
+            weights.restore(task, saved)
+        return task
 
     def _write(self, folder: RunFolder, scores: Scores, step: int) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -130,17 +149,35 @@ def _choose_split(config: configs.Config, saved: Mapping[str, Any], data: Data) 
     )
 
 
-def _write_predictions(path: Path, task: Task, split: Split, scores: Scores, name: str) -> None:
-    samples = int(scores.metrics[f"{name}/samples"])
-    columns: dict[str, Any] = {"index": range(samples)}
+def _write_predictions(path: Path, task: Task, split: Split, scores: Scores) -> None:
+    assert scores.places is not None
+    columns: dict[str, Any] = {"index": scores.places.tolist()}
+    samples = len(scores.places)
     for title, column in task.predictions(scores.rows).items():
+        if len(column) != samples:
+            raise RunFailed(
+                f"predictions() gives {len(column)} values of {title!r} for {samples} samples."
+            )
         if not isinstance(column, Tensor):
-            columns[title] = column
+            columns[title] = list(map(_cell, column))
         elif (width := column[0].numel()) > COLUMN_LIMIT:
             warn(f"predictions.csv leaves out {title}, which is over {COLUMN_LIMIT} numbers wide.")
         else:
             titles = [title] if width == 1 else [f"{title}_{place}" for place in range(width)]
             columns |= dict(zip(titles, column.reshape(samples, width).T.tolist(), strict=True))
     if split.paths is not None:
-        columns["path"] = split.paths[:samples]
+        columns["path"] = [split.paths[place] for place in scores.places]
     files.write_csv(path, list(columns), zip(*columns.values(), strict=True))
+
+
+def _cell(item: Any) -> Any:
+    """A tensor, list or dict is written as JSON."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    if isinstance(item, Tensor | np.ndarray):
+        item = item.tolist()
+    if isinstance(item, list | tuple | dict):
+        return json.dumps(item, default=plain, ensure_ascii=False)
+    return item

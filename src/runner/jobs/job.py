@@ -19,6 +19,10 @@ class Job:
         self.request, self.config, self.device = request, request.config, device
         self.trainer = schema.trainer(request.config)
 
+    @property
+    def logs_to_wandb(self) -> bool:
+        return False
+
     def run(self) -> str | None:
         """Returns the folder of the results. A stop signal raises only where the job lets it."""
         raise NotImplementedError

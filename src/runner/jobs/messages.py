@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...engine import precision
+from ...engine import modes, precision
 from ...engine.state import State
 from ...engine.stopping import StopDecision
 from ...utils.logging.console import number, say, short, warn
@@ -37,6 +37,16 @@ def opening(config: Config, ranks: str, built: Components) -> None:
     say(f"{type(model).__name__} with {parameters:,} parameters; {', '.join(sizes)} samples")
     steps = f"{built.state.total:,} steps of {built.plan.batch_size} samples"
     say(f"{steps} on {ranks}, in {precision.name(trainer, device)}")
+    if frozen := [name for name, _ in modes.frozen_in_eval_mode(built.task)]:
+        more = f" and {len(frozen) - 4} more" if frozen[4:] else ""
+        say(f"Frozen, and kept in eval mode: {', '.join(frozen[:4])}{more}")
+    for step, waiting in sorted(built.train_step.freezing.thaws.items()):
+        say(f"{sum(w.numel() for w in waiting):,} parameters start to train after step {step:,}")
+    for scheduler in (rate.scheduler for rate in built.state.rates if rate.scheduler):
+        if scheduler.follows_validation:
+            say(f"{scheduler.name} is stepped at each validation, with {scheduler.monitor}")
+        else:
+            say(f"{scheduler.name} is stepped after each optimizer step, not once an epoch")
     if not built.validator.splits:
         warn("There is no validation set, so the last checkpoint stands for the best.")
 
@@ -95,6 +105,9 @@ def closing(folder: RunFolder, profiled: bool = False) -> None:
         say(f"  best  {value}: {short(folder.path / best['path'])}")
     for split in dict.fromkeys(split_of(name) for name in summary["metrics"] if is_test(name)):
         say(f"  {split}  {scores(summary['metrics'], split)}")
+    if skipped := summary.get("skipped"):
+        counts = f"{len(skipped['steps'])} steps and {len(skipped['samples'])} samples"
+        say(f"  skipped  {counts}: summary.json lists them")
     if profiled:
         share = summary["seconds"]["data"] / max(summary["seconds"]["training"], 1e-3)
         say(f"  data  {share:.1%} of the training time was spent waiting for data")

@@ -1,77 +1,161 @@
-"""Tries a batch, to refuse at once what would otherwise fail an epoch or a queue later."""
+"""Tries a batch, to refuse at once what would otherwise fail an epoch or a queue later.
 
-from collections.abc import Mapping
+A trial may change the task: it may feed a metric object, or fill a cache. Such a task is thrown
+away and built again, so that training starts as if there had been no trial.
+"""
+
+import gc
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ...engine import precision
-from ...engine.data import Plan, Split, validation_splits
-from ...engine.evaluation import eval_mode, evaluate_all
+from ...engine import precision, python_state, weights
+from ...engine.data import Split, test_splits, validation_splits, what_is_left
+from ...engine.evaluation import Evaluator, sort_outputs
+from ...engine.modes import eval_mode
+from ...engine.rows import Piece
 from ...engine.task import Task
-from ...utils import distributed
+from ...utils import distributed, seeding
 from ...utils.errors import Refused, RunFailed, did_you_mean
-from ...utils.logging.console import warn
-from ...utils.metrics import Mean
+from ...utils.logging.console import muted, warn
+from ...utils.metrics import Metrics
 from .. import build
-from ..config import Config, schema
+from ..build import Components
+from ..config import Config
 
 WITHOUT_VALIDATION = {"early_stop": "'~early_stop'", "schedule": "another schedule="}
 
 
-def check_monitors(config: Config, task: Task, splits: Mapping[str, Split], plan: Plan) -> None:
-    """Evaluates one batch of each set. Only a metric from `score` needs a whole validation."""
+def tried(config: Config, make: Callable[[], Components]) -> Components:
+    """What `make` builds, once it has passed the checks."""
+    built = make()
+    trial = Trial(config, built.task, built.validator.evaluator)
+    trial.look_for_state(built.validator.splits or test_splits(built.data))
+    trial.check_monitors(_monitors(config, built), built.validator.splits)
+    on_rank_zero = trial.evaluator.on_rank_zero
+    if trial.left_a_trace():
+        del built, trial
+        gc.collect()  # two models may not fit
+        with muted():
+            built = make()
+        built.validator.evaluator.on_rank_zero = on_rank_zero
+    return built
+
+
+def _monitors(config: Config, built: Components) -> dict[str, str]:
+    """By section: the metric that it follows."""
     sections = {name: config.get(name) or {} for name in ("early_stop", "schedule", "checkpoint")}
     monitors = {name: part["monitor"] for name, part in sections.items() if "monitor" in part}
-    if not splits:
-        for section in monitors.keys() & WITHOUT_VALIDATION:
-            raise Refused(
-                f"{section}.monitor is {monitors[section]}, but the data has no validation set. "
-                f"Give it one, or add {WITHOUT_VALIDATION[section]}."
-            )
-        return
-    dtype = precision.dtype(schema.trainer(config), plan.device)
+    for rate in built.state.rates:
+        if rate.scheduler and rate.scheduler.follows_validation:
+            monitors["schedule"] = rate.scheduler.monitor
+    return monitors
 
-    def means_of_one_batch(name: str) -> list[str]:
-        for _, batch in splits[name].eval_batches(build.single_process_plan(config, plan.device)):
-            with eval_mode(task), precision.autocast(plan.device, dtype):
-                outputs = task.evaluate(batch)
-            return [f"{name}/{key}" for key, value in outputs.items() if isinstance(value, Mean)]
-        return []
 
-    reported = distributed.on_rank_zero(
-        "trying a validation batch",
-        lambda: [metric for name in splits for metric in means_of_one_batch(name)],
-    )
-    if not set(monitors.values()) <= set(reported):
-        scores = evaluate_all(task, splits, plan, dtype)
-        assert scores is not None
-        reported += [name for name in scores.metrics if name not in reported]
-    for section, monitor in monitors.items():
-        if monitor not in reported:
+class Trial:
+    """Every rank calls each method."""
+
+    def __init__(self, config: Config, task: Task, evaluator: Evaluator) -> None:
+        self.task, self.evaluator = task, evaluator
+        self.plan = build.single_process_plan(config, evaluator.plan.device)
+        self.untouched = python_state.digests(task.modules(), None)
+
+    def left_a_trace(self) -> bool:
+        now = python_state.digests(self.task.modules(), None)
+        return bool(distributed.all_reduce_max([now != self.untouched])[0])
+
+    def _evaluate_one_batch(self, split: Split) -> Metrics:
+        for size, batch in split.eval_batches(self.plan):
+            if size == 0:
+                continue
+            seeding.seed_all("trial", device=self.plan.device)
+            with eval_mode(self.task), precision.autocast(self.plan.device, self.evaluator.dtype):
+                outputs = self.task.evaluate(what_is_left(batch))
+            return sort_outputs(outputs, Piece(kept=[True] * size))
+        return {}
+
+    def look_for_state(self, splits: Mapping[str, Split]) -> None:
+        """If `evaluate` keeps anything of its batch, one rank has to see all batches."""
+        if not splits or distributed.world_size() == 1:
+            return
+        kept = distributed.on_rank_zero(
+            "trying a validation batch", lambda: self._kept_by_evaluate(next(iter(splits.values())))
+        )
+        if kept and any(getattr(split, "sharded", False) for split in splits.values()):
             raise Refused(
-                f"{section}.monitor is {monitor}, which the validation does not report."
-                f"{did_you_mean(monitor, reported)} It reports {', '.join(reported)}."
+                f"evaluate() changes {kept[0]}, so it must see every batch, but the stream divides "
+                "itself among the ranks. Return Rows instead, and work the metric out in score()."
             )
+        if kept:
+            self.evaluator.on_rank_zero = True
+            warn(
+                f"evaluate() changes {kept[0]}, so rank 0 evaluates every batch itself. To use "
+                "all ranks, return Rows instead, and work the metric out in score()."
+            )
+
+    def _kept_by_evaluate(self, split: Split) -> list[str]:
+        """A model may fill caches at first, so only its buffers and a second change count."""
+        task, in_model = self.task, set(self.task.model.modules())
+
+        def state() -> dict[str, Any]:
+            outside = python_state.digests((m for m in task.modules() if m not in in_model), None)
+            buffers = weights.buffers_by_name(task).items()
+            return outside | {name: python_state.digest(buffer) for name, buffer in buffers}
+
+        before = state()
+        self._evaluate_one_batch(split)
+        if changed := python_state.changes(before, state()):
+            return changed
+        before = python_state.digests(in_model, None)
+        self._evaluate_one_batch(split)
+        return python_state.changes(before, python_state.digests(in_model, None))
+
+    def check_monitors(self, monitors: Mapping[str, str], splits: Mapping[str, Split]) -> None:
+        """Evaluates one batch of each set. Only a metric from `score` needs a whole validation."""
+        if not splits:
+            for section in monitors.keys() & WITHOUT_VALIDATION:
+                raise Refused(
+                    f"{section}.monitor is {monitors[section]}, but the data has no validation "
+                    f"set. Give it one, or add {WITHOUT_VALIDATION[section]}."
+                )
+            return
+
+        def names_in_one_batch() -> list[str]:
+            tried = {name: self._evaluate_one_batch(split) for name, split in splits.items()}
+            return [f"{name}/{key}" for name, metrics in tried.items() for key in metrics]
+
+        reported = distributed.on_rank_zero("trying a validation batch", names_in_one_batch)
+        if not set(monitors.values()) <= set(reported):
+            scores = self.evaluator.score_all(self.task, splits)
+            assert scores is not None
+            reported += [name for name in scores.metrics if name not in reported]
+        for section, monitor in monitors.items():
+            if monitor not in reported:
+                raise Refused(
+                    f"{section}.monitor is {monitor}, which the validation does not report."
+                    f"{did_you_mean(monitor, reported)} It reports {', '.join(reported)}."
+                )
 
 
 def run_preflight(config: Config, *, for_search: bool = False) -> None:
     """Tries the set-up here on the CPU, before a queue or a sweep spends hours on it."""
-    cpu = torch.device("cpu")
     try:
         data = build.training_data(config)
         splits = validation_splits(data)
         if for_search and not splits:
             raise Refused("A search needs a validation set to compare its trials. Give it one.")
-        plan = build.single_process_plan(config, cpu)
-        plan = replace(plan, eval_samples=plan.eval_batch_size)
-        task = build.new_task(config, data, cpu)
-        build.callbacks(config, data.info)
+        on_cpu = config | {"trainer": config["trainer"] | {"cuda_graph": False, "compile": False}}
+        with muted():
+            built = build.components(on_cpu, data, torch.device("cpu"), saved=None)
         build.tracker(config, Path(config["run_dir"]), run_id="", step=0)  # it is not opened
+        trial = Trial(config, built.task, built.validator.evaluator)
+        trial.evaluator.plan = replace(trial.plan, eval_samples=trial.plan.eval_batch_size)
         with suppress(RunFailed):  # `score` may need more than one batch
-            check_monitors(config, task, splits, plan)
+            trial.check_monitors(_monitors(config, built), splits)
     except Refused:
         raise
     except Exception as error:  # it may work where the job runs

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...utils import activity, distributed
 from ...utils.errors import Failure, Interrupted, Refused, RunFailed
-from ...utils.logging.console import console, say, short, warn
+from ...utils.logging.console import console, open_log, say, short, warn
 from ...utils.logging.folder import Folder
 from ...utils.logging.logger import Loggers
 from ...utils.logging.terminal import Terminal
@@ -67,9 +67,9 @@ class Records:
             folder.update_summary(
                 status="running", reason=None, step=step, world_size=size, best=None, metrics={}
             )
-            console.log = folder.log
 
         distributed.on_rank_zero("recording the launch", write)
+        open_log(folder.log)
 
     def start_logging(self, step: int, total: int) -> None:
         def start() -> None:

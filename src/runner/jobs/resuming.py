@@ -20,8 +20,17 @@ from .existing_run import Changes, another_experiment, with_rule
 def describe(data: Data) -> dict[str, Any]:
     """What a checkpoint remembers of its data."""
     sizes = {name: split.size for name, split in data.splits.items()}
-    info = json.loads(json.dumps(dict(data.info), default=lambda value: value.tolist()))
+    info = json.loads(json.dumps(dict(data.info), default=_as_json))
     return {"info": info, "sizes": sizes, "fingerprint": data.fingerprint}
+
+
+def _as_json(fact: Any) -> Any:
+    if not hasattr(fact, "tolist"):
+        raise Refused(
+            f"The data's info holds a {type(fact).__name__}, which a checkpoint cannot hold. "
+            "Use numbers, text, lists and dicts."
+        )
+    return fact.tolist()
 
 
 def check_data(folder: RunFolder, saved: Mapping[str, Any], data: Data, changes: Changes) -> None:

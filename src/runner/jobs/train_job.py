@@ -7,7 +7,6 @@ from contextlib import closing
 from ...engine import loop, weights
 from ...engine.checkpoints import Checkpoints, best
 from ...engine.data import test_splits
-from ...engine.evaluation import evaluate_all
 from ...engine.stopping import StopDecision, StopSync
 from ...utils import activity, checkpoint_file, distributed, signals
 from ...utils.errors import Failure, Interrupted
@@ -18,7 +17,7 @@ from ..config import schema
 from . import messages, resuming
 from .existing_run import ExistingRun
 from .job import Job
-from .preflight import check_monitors
+from .preflight import tried
 from .profiling import observed
 from .records import Records
 from .run_lock import check_shared
@@ -26,6 +25,10 @@ from .run_lock import check_shared
 
 class TrainJob(Job):
     records: Records | None = None
+
+    @property
+    def logs_to_wandb(self) -> bool:
+        return self.config["logger"].get("kind") == "wandb"
 
     def run(self) -> str:
         deadline = time.monotonic() + (self.trainer.max_time or math.inf)
@@ -59,8 +62,12 @@ class TrainJob(Job):
             if found.newest:
                 saved = checkpoint_file.read(found.newest, verify=False)  # `survey` has done that
                 resuming.check_data(folder, saved["data"], data, existing.changes)
-            built = build.components(config, data, self.device, saved)
-        check_monitors(config, built.task, built.validator.splits, built.plan)
+
+        def make() -> Components:
+            with activity.slow("building the data and the model"):
+                return build.components(config, data, self.device, saved)
+
+        built = tried(config, make)
         description = {"config": config, "data": resuming.describe(data)}
         checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout)
 
@@ -100,12 +107,15 @@ class TrainJob(Job):
 
     def _finish(self, records: Records, built: Components, decision: StopDecision | None) -> None:
         status = built.state.outcome or "interrupted"
+        metrics = self._score_the_best(records, built) if status in DONE else {}
+        skipped = built.state.skipped
         records.close(
             status=status,
             reason=messages.reason(self.config, status, decision),
             best=best(built.state),
-            metrics=self._score_the_best(records, built) if status in DONE else {},
+            metrics=metrics,
             seconds=messages.timings(activity.current.seconds),
+            **{"skipped": skipped.listed()} if skipped.steps or skipped.samples else {},
         )
         if decision and decision.signal:
             raise Interrupted(decision.signal)
@@ -121,7 +131,8 @@ class TrainJob(Job):
         with signals.interruptible():  # all is saved, so a signal may end the test at once
             with activity.slow("loading the best checkpoint"):
                 weights.restore(built.task, checkpoint_file.read(path, verify=False))
-            scores = evaluate_all(built.task, splits, built.plan, built.validator.dtype)
+            scores = built.validator.evaluator.score_all(built.task, splits)
         assert scores is not None
+        state.skipped.add([], scores.unreadable)
         records.loggers.log(state.step, scores.media)
         return validated | scores.metrics

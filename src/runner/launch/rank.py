@@ -10,6 +10,7 @@ from torch.distributed import PrefixStore
 
 from ...utils import activity, distributed, signals
 from ...utils.errors import Failure, Refused, as_failure
+from ...utils.logging import user_output, wandb_calls
 from ...utils.logging.console import console
 from ..config import schema
 from ..jobs.check_job import CheckJob
@@ -34,7 +35,8 @@ def run(
 ) -> str | None:
     """Does the job in this process. Every rank gets the same folder, or raises the same failure."""
     activity.reset()
-    console.muted = rank_info is not None and rank_info.rank > 0
+    console.rank = rank_info.rank if rank_info else 0
+    console.muted = console.rank > 0
     trainer = schema.trainer(request.config)
     device = _device(trainer.device, rank_info)
     job: Job | None = None
@@ -45,13 +47,14 @@ def run(
         if job is not None:
             job.abandon(failure, arose_here)
 
-    with torch_settings(device, trainer.deterministic):
+    with torch_settings(device, trainer.deterministic), user_output.captured():
         try:
             if rank_info is not None:
                 with signals.interruptible():
                     watchdog = _join(rank_info, device, trainer.timeout, conclude, stop_file)
             job = JOBS[request.kind](request, device)
-            result = job.run()
+            with wandb_calls.routed(job.logs_to_wandb):
+                result = job.run()
             distributed.barrier()
         except BaseException as error:
             failure = as_failure(error, _whereabouts(rank_info))

@@ -29,6 +29,7 @@ from ...utils.logging.console import warn
 BEAT = 0.2  # seconds between two heartbeats
 GRACE = 1.0  # for the main thread to come out by itself, once the job has a failure
 EXIT_WAIT = 4.0  # the longest that a rank waits for the others to close their files
+LONE_COLLECTIVE_SECONDS = 3.0  # then a collective that only rank 0 has entered is reported
 
 _LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer|DistNetworkError")
 
@@ -50,6 +51,7 @@ class Watchdog:
         self.timeout, self.conclude, self.stop_file = timeout, conclude, stop_file
         self.heartbeat = Heartbeat(store, rank, world_size, timeout)
         self.frozen: set[int] = set()
+        self.beats_in_collective = 0
         self.done, self.failure_lock = threading.Event(), threading.Lock()
         self.thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -105,6 +107,8 @@ class Watchdog:
             return unpack(json.loads(self.store.get("failure")))
         if dead := self._dead_sibling():
             return dead
+        if stray := self._collective_in_lone_work():
+            return stray
         self._spread_stop()
         if signals.stop.number and signals.stop.interruptible:
             return Interrupted(signals.stop.number)
@@ -115,6 +119,24 @@ class Watchdog:
         if all(max(each["silence"], each["stalled"]) >= self.timeout for each in statuses):
             return _hang_report(statuses, self.timeout)
         return None
+
+    def _collective_in_lone_work(self) -> RunFailed | None:
+        """The others wait for rank 0's own work without a limit, so it must not wait for them."""
+        work, alone = activity.current.slow_work, activity.current.alone
+        stack = _main_stack() if alone and self.world_size > 1 else []
+        calls = [frame.name for frame in stack if frame.filename.endswith("distributed_c10d.py")]
+        if stack and not calls:  # NCCL returns at once, and blocks later
+            entered = [status["entered"][0] for status in self.heartbeat.read_all()]
+            calls = ["on the GPU"] if entered[self.rank] > min(entered) else []
+        self.beats_in_collective = self.beats_in_collective + 1 if calls else 0
+        if self.beats_in_collective * BEAT < LONE_COLLECTIVE_SECONDS:
+            return None
+        return RunFailed(
+            f"Rank {self.rank} called a collective, {calls[0]}, while {work}:\n"
+            f"{own_frames(stack)}"
+            "No other rank runs this code, so it would wait for ever. Take the call out: score() "
+            "already gets the Rows of all ranks."
+        )
 
     def _spread_stop(self) -> None:
         if self.stop_file is not None and self.stop_file.exists():
@@ -166,6 +188,10 @@ class Watchdog:
             os._exit(exit_status(failure))
 
 
+def _main_stack() -> traceback.StackSummary:
+    return traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+
+
 def _alive(pid: int) -> bool:
     try:
         os.kill(pid, 0)
@@ -210,8 +236,7 @@ class Heartbeat:
             "dump": self._arm(now.stacks),
         }
         if self.stalled >= self.timeout / 2:
-            main_frame = sys._current_frames()[threading.main_thread().ident or 0]
-            stack = traceback.extract_stack(main_frame)
+            stack = _main_stack()
             status |= {"frames": own_frames(stack), "stack": "".join(stack.format())}
         self.store.set(f"status/{self.rank}", json.dumps(status))
 

@@ -1,7 +1,7 @@
 """A run's folder, as an object."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,6 +77,7 @@ class Run:
         """A split's batches as the model sees them, on the CPU and in dataset order."""
         import torch
 
+        from ...engine.data import what_is_left
         from ...utils import seeding
         from .. import build
 
@@ -85,12 +86,13 @@ class Run:
             splits = build.data(config, self._checkpoint()["data"]["info"]).splits
             if split not in splits:
                 raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
-            batches = splits[split].eval_batches(
-                build.single_process_plan(config, torch.device("cpu"))
+            plan = replace(build.single_process_plan(config, torch.device("cpu")), num_workers=0)
+            batches = (
+                what_is_left(batch) for size, batch in splits[split].eval_batches(plan) if size
             )
         while True:
             with seeding.preserved():  # not around the yield: the caller's draws are its own
-                _, batch = next(batches, (0, None))
+                batch = next(batches, None)
             if batch is None:
                 return
             yield batch

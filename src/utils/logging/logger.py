@@ -90,7 +90,7 @@ class Loggers:
         if tracker is None or not (method in vars(Logger) or isinstance(tracker, BuiltInLogger)):
             return
         try:
-            with activity.slow("logging"):
+            with activity.slow("logging", alone=True):
                 call(tracker)
         except Exception as error:
             self._tracker = None

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from ..metric_names import is_validation, split_of
-from .console import console, number, say
+from .console import console, number, say, terminal
 from .logger import BuiltInLogger, Numbers
 
 LINE_SECONDS = 5  # between plain lines, so that a fast run does not flood its log
@@ -24,6 +24,7 @@ class Terminal(BuiltInLogger):
         self.bar = self._start_bar(step) if sys.stdout.isatty() else None
 
     def _start_bar(self, step: int) -> Any:
+        from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
         columns = (
@@ -32,7 +33,14 @@ class Terminal(BuiltInLogger):
             TextColumn("{task.description}", markup=False),
         )
         # No refresh thread: it would compete with the loop, and loader workers fork from here.
-        bar = Progress(*columns, auto_refresh=False, transient=True)
+        bar = Progress(
+            *columns,
+            console=Console(file=terminal(sys.stdout)),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,  # user_output.py does that
+            redirect_stderr=False,
+        )
         bar.add_task("", total=self.total, completed=step)
         bar.start()
         bar.console.show_cursor()  # a killed run could not bring it back

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import first_line
 from ..run_folder import DONE
+from . import wandb_calls
 from .console import say, short, warn
 from .logger import BuiltInLogger, Numbers
 from .media import Histogram, Image, Media, Text
@@ -23,10 +24,13 @@ UPLOAD_SECONDS = 600
 
 class Wandb(BuiltInLogger):
     def __init__(self, folder: Path, run_id: str, config: dict[str, Any]) -> None:
-        import wandb
-
         self.folder, self.options = folder, config["logger"]
         self.waiting: list[dict[str, Any]] = []
+        self.run = wandb_calls.open_and_deliver(lambda: self._open(run_id, config))
+
+    def _open(self, run_id: str, config: dict[str, Any]) -> Any:
+        import wandb
+
         mode = self.options["mode"] or os.environ.get("WANDB_MODE") or "online"
         why = "W&B is offline"
         wandb.setup(wandb.Settings(silent=True))
@@ -35,17 +39,18 @@ class Wandb(BuiltInLogger):
                 if not wandb.login(prompt=False, verify=False):
                     mode, why = "offline", "W&B has no API key, so it logs offline"
                 else:
-                    self.run = self._start(run_id, config, mode)
-                    say(f"W&B: {self.run.url}")
+                    run = self._start(run_id, config, mode)
+                    say(f"W&B: {run.url}")
             except (wandb.Error, TimeoutError) as error:
                 wandb.teardown()
                 cause = first_line(error)[:120]
                 mode, why = "offline", f"W&B cannot be reached ({cause}), so it logs offline"
         if mode != "online":
-            self.run = self._start(run_id, config, mode)
+            run = self._start(run_id, config, mode)
         if mode == "offline":
-            runs = shlex.quote(short(folder / "wandb"))
+            runs = shlex.quote(short(self.folder / "wandb"))
             warn(f"{why}. Upload later with: wandb sync {runs}/offline-run-*")
+        return run
 
     def _start(self, run_id: str, config: dict[str, Any], mode: Any) -> Any:
         import wandb
@@ -115,5 +120,6 @@ class Wandb(BuiltInLogger):
     def discard(self) -> None:
         import wandb
 
+        wandb_calls.withdraw()
         with suppress(Exception, SystemExit):
             wandb.teardown()  # or it tries again when Python exits, and prints a traceback

@@ -1,0 +1,85 @@
+"""Takes a batch to the device, whatever holds its tensors."""
+
+import copy
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+STEPS_AHEAD = 3
+
+
+def on_device(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+    if device.type == "cpu":
+        return batches
+    if device.type == "cuda":
+        return _copied_ahead(batches, device)
+    return (_map_movable(batch, lambda item: _moved(item, device)) for batch in batches)
+
+
+def _copied_ahead(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+    """Copies on a stream of its own, so a batch travels while the step before it still runs."""
+    side = torch.cuda.Stream(device)
+    queued: deque[torch.cuda.Event] = deque()
+    for batch in batches:
+        main = torch.cuda.current_stream(device)
+
+        def move(item: Any, main: torch.cuda.Stream = main) -> Any:
+            # `record_stream` needs a dense tensor, so all else is copied on the main stream.
+            if not isinstance(item, Tensor) or item.layout != torch.strided:
+                return _moved(item, device)
+            with torch.cuda.stream(side):
+                moved = item.to(device, non_blocking=True)
+            moved.record_stream(main)
+            return moved
+
+        moved = _map_movable(batch, move)
+        main.wait_stream(side)
+        yield moved
+        # Left unchecked, the host would fill the GPU with batches. This waits for an older step.
+        queued.append(main.record_event())
+        if len(queued) > STEPS_AHEAD:
+            queued.popleft().synchronize()
+
+
+def _map_movable(item: Any, move: Callable[[Any], Any]) -> Any:
+    """Applies `move` to tensors, and to all else that has a `to` method, in any container."""
+    if isinstance(item, type | np.ndarray):
+        return item
+    if callable(
+        getattr(type(item), "to", None)
+    ):  # it knows best: a PackedSequence moves only a part
+        return move(item)
+    if isinstance(item, tuple | list):
+        items = [_map_movable(each, move) for each in item]
+        return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
+    if isinstance(item, Mapping):
+        changed = copy.copy(item) if isinstance(item, MutableMapping) else {}
+        for key, value in item.items():
+            changed[key] = _map_movable(value, move)
+        return changed
+    if is_dataclass(item) or isinstance(item, SimpleNamespace):
+        holder = copy.copy(item)
+        for name in [field.name for field in fields(item)] if is_dataclass(item) else vars(item):
+            value = _map_movable(getattr(item, name), move)
+            object.__setattr__(holder, name, value)  # a frozen dataclass too
+        return holder
+    return item
+
+
+def _moved(item: Any, device: torch.device) -> Any:
+    options = {"non_blocking": True} if _takes_non_blocking(type(item).to) else {}
+    moved = item.to(device, **options)
+    return item if moved is None else moved  # some move themselves in place
+
+
+@cache
+def _takes_non_blocking(to: Callable) -> bool:
+    return inspect.isfunction(to) and "non_blocking" in inspect.signature(to).parameters

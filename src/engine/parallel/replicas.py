@@ -1,0 +1,88 @@
+"""Keeps the ranks' copies of the task equal, where equal gradients are not enough for that.
+
+Each rank updates buffers from its own samples. An optimizer or a task may also change the weights
+with random numbers, or from the rank's own batch. In both cases, rank 0's values win.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from ...utils import distributed, torch_private
+from ...utils.logging.console import say
+from ..task import Task
+
+
+class Replicas:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.steps = 0  # of this launch
+        self.weights_drift = False
+        self.read_in_training: list[nn.Module] = []  # modules whose buffers a step depends on
+
+    def after_step(self) -> None:
+        if not distributed.connected():
+            return
+        self.steps += 1
+        if self.steps == 1:
+            # A layer may set itself up from its first batch, and may add buffers then.
+            self._broadcast_parameters()
+            # BatchNorm does not read its statistics in training, so they wait for `synchronize`.
+            self.read_in_training = [
+                module
+                for module in self.task.modules()
+                if torch_private.persistent_buffers(module)
+                and not isinstance(module, torch_private.BatchNormBase)
+            ]
+        elif self.weights_drift:
+            self._broadcast_parameters()
+        elif self.steps == 2:
+            self._look_for_drift()
+        if self.read_in_training:
+            self._broadcast_buffers(self.read_in_training)
+
+    def synchronize(self) -> None:
+        if distributed.connected():
+            self._broadcast_buffers(self.task.modules())
+            self._look_for_drift()
+
+    def broadcast(self) -> None:
+        if distributed.connected():
+            self._broadcast_parameters()
+            self._broadcast_buffers(self.task.modules())
+
+    def _dense_parameters(self) -> list[torch.Tensor]:
+        return [w.data for w in self.task.parameters() if w.layout == torch.strided]
+
+    def _broadcast_parameters(self) -> None:
+        distributed.broadcast(self._dense_parameters())
+
+    def _look_for_drift(self) -> None:
+        sums = [weight.sum().abs().double() for weight in self._dense_parameters()]
+        if self.weights_drift or distributed.all_equal(sums and torch.stack(sums).tolist()):
+            return
+        self.weights_drift = True
+        self._broadcast_parameters()
+        say(
+            "The task or the optimizer changes the weights differently on each rank. From now on, "
+            "all ranks take rank 0's after every step."
+        )
+
+    def _broadcast_buffers(self, modules: Iterable[nn.Module]) -> None:
+        holders = list(modules)
+        buffers = {
+            (number, name): buffer
+            for number, module in enumerate(holders)
+            for name, buffer in torch_private.persistent_buffers(module).items()
+            if buffer is not None and buffer.layout == torch.strided
+        }
+        forms = {key: (buffer.shape, buffer.dtype) for key, buffer in buffers.items()}
+        if not distributed.all_equal(forms):  # a buffer may grow, as a memory bank does
+            wanted = distributed.all_gather_object(forms)[0]
+            for (number, name), (shape, dtype) in wanted.items():
+                if forms.get((number, name)) != (shape, dtype):
+                    buffers[number, name] = self.task.steps_done.new_empty(shape, dtype=dtype)
+                    holders[number].register_buffer(name, buffers[number, name])
+            buffers = {key: buffers[key] for key in wanted}
+        distributed.broadcast([buffer.data for buffer in buffers.values()])

@@ -1,0 +1,66 @@
+"""Checks around the step, so that nothing that a task does is ignored in silence."""
+
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..utils import storable, torch_private
+from ..utils.errors import Refused, RunFailed
+from . import optimizers
+from .freezing import HOW_TO_THAW, Freezing
+from .optimizers.state import OptimizerState
+from .python_state import UnsavedState
+from .task import Task
+
+
+class StepChecks:
+    def __init__(self, task: Task, freezing: Freezing, states: Sequence[OptimizerState]) -> None:
+        self.task, self.freezing, self.states = task, freezing, states
+        self.optimizers = [part for each in states for part in optimizers.parts(each.optimizer)]
+        self.group_counts = self._count_groups()
+        self.steps = 0  # of this launch
+        self._check_state()
+
+    def after_step(self, step: int) -> None:
+        self.steps += 1
+        self.freezing.check(step)
+        if self._count_groups() != self.group_counts:
+            raise RunFailed(
+                f"The task added parameters to an optimizer in step {step}. They would be neither "
+                f"synced nor resumed. {HOW_TO_THAW}"
+            )
+        if any(map(torch_private.has_scheduler, self.optimizers)):
+            raise _own_scheduler()
+        # The first step gives the optimizers their state, and may fill caches.
+        if self.steps == 1:
+            self._check_state()
+            self.unsaved = UnsavedState(list(self.task.modules()))
+        elif self.steps == 2:
+            self.unsaved.warn_of_changes("A step", "Each rank has its own")
+
+    def _count_groups(self) -> list[int]:
+        return [len(optimizer.param_groups) for optimizer in self.optimizers]
+
+    def _check_state(self) -> None:
+        """Refuses now what would spoil a checkpoint later."""
+        trained = {weight for state in self.states for weight in state.weights}
+        for module in self.task.modules():
+            for value in torch_private.tree_leaves(torch_private.own_values(module)):
+                if isinstance(value, LRScheduler) and _holds_any(value.optimizer, trained):
+                    raise _own_scheduler()
+        storable.pack(self.task.state_dict())
+        for state in self.states:
+            storable.pack(state.state_dict(), "The optimizer's state")
+
+
+def _holds_any(optimizer: Optimizer, weights: set) -> bool:
+    return any(weight in weights for group in optimizer.param_groups for weight in group["params"])
+
+
+def _own_scheduler() -> Refused:
+    return Refused(
+        "The task has a learning-rate scheduler of its own, which would not be resumed. Let the "
+        "engine step it: name it in schedule._target_, or give Phase(schedule=...) a function that "
+        "makes it from the optimizer."
+    )

@@ -1,0 +1,85 @@
+"""Brings what the user's code prints or logs to the terminal and to the run's log.txt."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TextIO
+
+from .console import console, show, write_to_log
+
+FORMAT = "%(levelname)s %(name)s: %(message)s"
+
+
+class Tee:
+    """Stands in for sys.stdout or sys.stderr, and copies each whole line to the log."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.without_log, self.unfinished = stream, ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.without_log, name)
+
+    def write(self, text: str) -> int:
+        *lines, unfinished = (self.unfinished + text).split("\n")
+        # A progress bar redraws its line after each \r. Only its last form is worth keeping.
+        self.unfinished = unfinished[unfinished.rfind("\r", 0, -1) + 1 :]
+        if console.bar is None:
+            with suppress(OSError):  # a closed terminal must not cost the run
+                self.without_log.write(text)
+                if lines:
+                    self.without_log.flush()
+        for line in lines:
+            line = line.rstrip("\r").rpartition("\r")[2]
+            if console.bar is not None:  # the line goes above our own bar
+                show(line, self.without_log)
+            write_to_log(line, wait_for_log=True)
+        return len(text)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            text = self.format(record)
+        except Exception:  # as in any handler, a mistake in a message is no reason to stop
+            return self.handleError(record)
+        if not _shown_by_another_handler(record):
+            print(text, file=sys.stderr)
+
+
+def _shown_by_another_handler(record: logging.LogRecord) -> bool:
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger is not None:
+        for handler in logger.handlers:
+            if isinstance(getattr(handler, "stream", None), Tee):
+                return True
+        logger = logger.parent
+    return False
+
+
+@contextmanager
+def captured() -> Iterator[None]:
+    """Afterwards, the streams and `logging` are as they were, which matters in a notebook."""
+    root = logging.getLogger()
+    named = [each for each in root.manager.loggerDict.values() if isinstance(each, logging.Logger)]
+    with ExitStack() as undo:
+        for name in ("stdout", "stderr"):
+            tee = Tee(getattr(sys, name))
+            setattr(sys, name, tee)
+            undo.callback(setattr, sys, name, tee.without_log)
+            # Handlers that were made before, as by `basicConfig`, hold on to the old stream.
+            for handler in (handler for logger in (root, *named) for handler in logger.handlers):
+                if vars(handler).get("stream") is tee.without_log:
+                    vars(handler)["stream"] = tee
+                    undo.callback(vars(handler).update, stream=tee.without_log)
+
+        has_own_set_up = any(isinstance(getattr(h, "stream", None), Tee) for h in root.handlers)
+        if root.level == logging.WARNING and not has_own_set_up:
+            root.setLevel(logging.INFO)  # as under Hydra
+            undo.callback(root.setLevel, logging.WARNING)
+        ours = _Handler()
+        ours.setFormatter(logging.Formatter(FORMAT))
+        root.addHandler(ours)
+        undo.callback(root.removeHandler, ours)
+        undo.callback(console.waiting.clear)
+        yield
