@@ -1,0 +1,229 @@
+"""trainer.skip_nonfinite and data.skip_unreadable."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from instep import Mean, Phase, Rows, RunFailed, Sum, evaluate, load_run
+from instep.engine import optimizers
+from tests import curve, kit
+from tests.conformance import table
+from tests.curve import Curve, Regress, train, weights
+from tests.helpers import assert_same_bits, assert_same_run, checkpoint, summary
+
+pytestmark = pytest.mark.slow
+
+
+def with_batchnorm():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+
+class Poisoned(Regress):
+    """On the last rank, these steps go wrong. It keeps every kind of state that a step changes."""
+
+    def __init__(self, model, steps=(), how="input"):
+        super().__init__(model)
+        self.steps, self.how = list(steps), how
+        self.average = copy.deepcopy(model).requires_grad_(False)
+        self.register_buffer("replaced", torch.zeros(()))
+        self.register_buffer("grown", torch.zeros(0))
+
+    def is_due(self):
+        last = not torch.distributed.is_initialized() or kit.rank() == 2
+        return self.training and last and int(self.steps_done) + 1 in self.steps
+
+    def loss(self, batch):
+        due = self.is_due()
+        outputs = self.model(batch[0] * (torch.nan if due and self.how == "input" else 1))
+        if due and self.how == "gradient":
+            outputs.register_hook(lambda gradient: gradient * torch.inf)
+        if self.training:
+            self.replaced = self.replaced + batch[0].mean()
+            self.grown = torch.cat([self.grown, torch.ones(1)])
+        offset = torch.inf if due and self.how == "loss" else 0  # its gradient is finite
+        return {"loss": Mean.of((outputs - batch[1]).square() + offset), "seen": Sum(len(outputs))}
+
+    def after_step(self):
+        for average, latest in zip(self.average.parameters(), self.model.parameters(), strict=True):
+            average.lerp_(latest, 0.5)
+
+
+class TwoPhases(Poisoned):
+    """The first phase has already stepped when the second goes wrong."""
+
+    def phases(self):
+        first = Phase(self.model[0].parameters(), loss=partial(Regress.loss, self), name="first")
+        return [first, Phase(self.model[1:].parameters(), name="second")]
+
+
+def poisoned(*extra, steps=(), task=Poisoned, **parts):
+    settings = ["trainer.skip_nonfinite=2", f"+task.steps={list(steps)}", *extra]
+    return curve.overrides(*settings, task=task, model=with_batchnorm, **parts)
+
+
+def train_poisoned(folder, *extra, **options):
+    return train(*poisoned(*extra, **options)[1:], folder=folder)
+
+
+def learnt(folder):
+    saved = checkpoint(folder)
+    return [saved["model"], saved["task"], saved["phases"]]
+
+
+WAYS = {
+    "fused AdamW": (["optimizer=adamw", "trainer.clip_norm=1"], {}),
+    "fused SGD, a bad gradient": (["+task.how=gradient"], {}),
+    "a bad loss alone": (["+task.how=loss", "trainer.accumulate=2"], {}),
+    "fp16": (["trainer.precision=fp16", "trainer.clip_norm=1"], {}),
+    "Muon": (["optimizer=muon"], {}),
+    "Prodigy": ([], {"optimizer": table.prodigy}),
+    "two fused phases": (["optimizer=adamw"], {"task": TwoPhases}),
+    "two phases of Prodigy": ([], {"task": TwoPhases, "optimizer": table.prodigy}),
+}
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_skipped_step_changes_nothing_but_the_step(way, as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(optimizers, "can_have_graph", lambda device: as_on_a_gpu)
+    extra, options = WAYS[way]
+    train_poisoned("before", *extra, "trainer.max_steps=2", **options)
+    run = train_poisoned("after", *extra, "trainer.max_steps=3", steps=[3], **options)
+    assert_same_bits(learnt("after"), learnt("before"))
+    assert run.summary["step"] == 3 and run.summary["skipped"] == {"steps": [3], "samples": []}
+    assert not [name for name in run.history[-1] if name.startswith("train/") and "loss" in name]
+
+
+@pytest.mark.parametrize("way", ["fused AdamW", "two fused phases", "two phases of Prodigy"])
+def test_a_skipped_first_step_leaves_the_initial_weights_and_no_nan(way):
+    extra, options = WAYS[way]
+    train_poisoned("run", *extra, "trainer.max_steps=1", steps=[1], **options)
+    saved = checkpoint("run")
+    assert_same_bits(saved["model"], {k: saved["task"][f"average.{k}"] for k in saved["model"]})
+    for state in (each for phase in saved["phases"] for each in phase["optimizer"].values()):
+        assert all(not value.any() for value in state.values())
+
+
+def test_without_a_bad_step_the_key_changes_no_bit():
+    train_poisoned("on", "optimizer=adamw")
+    train_poisoned("off", "optimizer=adamw", "trainer.skip_nonfinite=0")
+    assert_same_run("on", "off")
+
+
+def test_the_schedule_moves_on_and_the_count_survives_a_resume():
+    settings = ["schedule=linear", "checkpoint.every=1"]
+    with pytest.raises(
+        RunFailed, match=r"step 7\. That makes 3, and trainer.skip_nonfinite allows 2"
+    ):
+        train_poisoned("run", *settings, steps=[2, 3, 7])
+    with pytest.raises(RunFailed, match="That makes 3"):
+        train_poisoned("run", *settings, steps=[2, 3, 7])
+    run = train_poisoned("run", *settings, "trainer.skip_nonfinite=3", steps=[2, 3, 7])
+    assert run.summary["skipped"]["steps"] == [2, 3, 7]
+    assert [line["train/lr"] for line in run.history] == [0.05 * (1 - n / 8) for n in range(8)]
+    assert "not finite at step 3, so it was skipped" in Path("run/log.txt").read_text()
+
+
+# ---- Samples
+
+
+class Corrupt(Curve):
+    def __getitem__(self, index):
+        if index in (5, 17):
+            raise OSError("bad block")
+        return super().__getitem__(index)
+
+
+class Absent(Curve):
+    def __getitem__(self, index):
+        return None if index in (5, 17) else super().__getitem__(index)
+
+
+class Predicts(Regress):
+    def evaluate(self, batch):
+        return {"loss": self.loss(batch), "label": Rows(batch[1])}
+
+
+EPOCHS = ["trainer.max_steps=24", "data.skip_unreadable=4"]
+UNREADABLE = {f"Sample {index} of {split}" for index in (5, 17) for split in ("train", "val")}
+
+
+@pytest.fixture
+def runs(on_ranks):
+    corrupt = curve.overrides(*EPOCHS, "data.num_workers=1", data=Corrupt, task=Predicts)
+    calls = {
+        "corrupt": corrupt,
+        "half": [*corrupt, "run_dir=resumed", "trainer.max_steps=12"],
+        "resumed": corrupt,
+        "too_many": [*corrupt, "data.skip_unreadable=3"],
+        "before": poisoned("trainer.max_steps=2"),
+        **{
+            how: poisoned("trainer.max_steps=3", f"+task.how={how}", steps=[3])
+            for how in ("input", "loss", "gradient")
+        },
+    }
+    return on_ranks("skipping", 3, calls)
+
+
+@pytest.mark.parametrize("how", ["input", "loss", "gradient"])
+def test_all_ranks_skip_a_step_that_is_bad_on_one(runs, how):
+    assert curve.error_of(runs, how) is None
+    assert_same_bits(learnt(runs / how), learnt(runs / "before"))
+    assert (runs / how / "log.txt").read_text().count("step 3, so it was skipped") == 1
+
+
+def test_an_unreadable_sample_is_left_out_and_counts_once(runs):
+    train("trainer.max_steps=24", data=Absent)
+    torch.testing.assert_close(weights(runs / "corrupt"), weights("run"))
+    assert set(summary(runs / "corrupt")["skipped"]["samples"]) == UNREADABLE
+    assert summary(runs / "corrupt")["metrics"]["val/samples"] == 21
+    assert_same_run(runs / "resumed", runs / "corrupt")
+    log = (runs / "resumed" / "log.txt").read_text()
+    assert [log.count(f"{name} cannot be read (OSError: bad block)") for name in UNREADABLE] == [
+        1
+    ] * 4
+    assert "data.skip_unreadable allows 3" in curve.error_of(runs, "too_many")
+
+
+def test_predictions_keep_their_index_past_unreadable_samples(runs):
+    rows = evaluate(load_run(runs / "corrupt"), ["split=val", "trainer.gpus=1"]).predictions
+    labels = Curve(23, seed=1).targets
+    assert [int(row["index"]) for row in rows] == [n for n in range(23) if n not in (5, 17)]
+    assert all(float(row["label"]) == labels[int(row["index"])] for row in rows)
+
+
+def test_by_default_an_unreadable_sample_ends_the_run_and_names_the_key():
+    with pytest.raises(RunFailed, match=r"(?s)loading sample (5|17).*data\.skip_unreadable"):
+        train(data=Corrupt)
+
+
+class Stream(IterableDataset):
+    def __init__(self, size, seed=0):
+        self.samples = Absent(size, seed)
+
+    def __iter__(self):
+        return (self.samples[index] for index in range(len(self.samples)))
+
+
+def refuse_the_largest(sample):
+    if sample[1] == Curve(23, seed=1).targets.max():
+        raise ValueError("too large")
+    return sample
+
+
+def test_a_stream_may_give_none_and_its_transform_may_fail():
+    transform = f"data.eval_transform={{_target_:{__name__}.refuse_the_largest,_partial_:true}}"
+    run = train(
+        "data.sharded=false", "data.skip_unreadable=1", transform, data=Stream, task=Predicts
+    )
+    largest = int(Curve(23, seed=1).targets.argmax())
+    assert run.summary["skipped"]["samples"] == [
+        f"Sample {largest % 4} in batch {largest // 4 + 1} of val"
+    ]
+    kept = [int(row["index"]) for row in evaluate(run, ["split=val"]).predictions]
+    assert kept == [n for n in range(23) if n not in (5, 17, largest)]
