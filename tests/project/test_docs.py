@@ -132,6 +132,16 @@ def test_the_recipes_for_customising_work(start, checkout):
     assert load_run("runs/old").config.trainer.clip_value is None
 
 
+def test_the_recipes_for_ordinary_pytorch_work(start, checkout):
+    guide = ROOT / "docs/plain-pytorch.md"
+    follow(guide)
+    for words in commands(guide):
+        start(sys.executable, *words[1:], env={"CUDA_VISIBLE_DEVICES": ""}).ends()
+    assert "start to train after step 2" in Path("runs/probe/log.txt").read_text()
+    assert "Muon trains 1 of the" in Path("runs/muon/log.txt").read_text()
+    assert load_run("runs/steps").history[-1]["train/lr"] == pytest.approx(1e-4)
+
+
 def test_the_guides_example_trains_on_two_ranks_and_predicts(start, checkout):
     guide = ROOT / "docs/extending.md"
     assert follow(guide) == [], "it needs no edit to the engine"
