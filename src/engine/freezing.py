@@ -4,7 +4,8 @@ The optimizers and DDP get their parameters once. So a parameter group that is t
 say so, with `"frozen_steps": N`. Thawing by hand would have no effect, and is an error.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -42,10 +43,18 @@ class Freezing:
                     self.thaws.setdefault(group["frozen_steps"], []).extend(group["params"])
         self._settle()
 
-    def thaw(self, steps_done: int) -> None:
+    @contextmanager
+    def thawing(self, steps_done: int) -> Iterator[None]:
+        """Inside, all is as in a run that starts here. What was done by hand comes back after."""
+        by_hand = self.state_dict()
+        for weight in self.names:
+            weight.requires_grad_(weight not in self.frozen)
+        self._set_modes(self.modes)
         for weight in self.thaws.pop(steps_done):
             weight.requires_grad_(True)
         self._settle()
+        yield
+        self.load_state_dict(by_hand)
 
     def _settle(self) -> None:
         modes.set_training(self.task)
@@ -74,5 +83,7 @@ class Freezing:
         for weight, name in self.names.items():
             if name in saved["frozen"]:
                 weight.requires_grad_(False)
-        wanted = self.modes | saved["modes"]
+        self._set_modes(self.modes | saved["modes"])
+
+    def _set_modes(self, wanted: Mapping[str, bool]) -> None:
         modes.restore((m, wanted.get(name, m.training)) for name, m in self.task.named_modules())

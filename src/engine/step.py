@@ -138,8 +138,8 @@ class TrainStep:
 
     def __call__(self, batches: list[Batch], steps_done: int) -> None:
         if steps_done in self.freezing.thaws:
-            self.freezing.thaw(steps_done)
-            self._start_training()
+            with self.freezing.thawing(steps_done):
+                self._start_training()
         self.set_rates(steps_done)
 
         # Dropout and other noise follow from the seed and the step, so a resumed run repeats them.

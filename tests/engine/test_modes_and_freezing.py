@@ -143,28 +143,28 @@ def test_what_a_task_freezes_by_hand_stays_frozen_after_a_resume():
 
 
 class Toggles(Regress):
-    """As many GANs do, each loss freezes the other's weights. The second one starts late."""
+    """As in many GANs, the first phase's weights are frozen outside it. The second starts late."""
 
     def phases(self):
         late = [{"params": self.model[4].parameters(), "frozen_steps": 3}]
         return [
             Phase(self.model[0].parameters(), loss=self.first, name="first"),
-            Phase(late, loss=self.second, name="second"),
+            Phase(late, name="second"),
         ]
 
     def first(self, batch):
         self.model[0].requires_grad_(True)
         return self.loss(batch)
 
-    def second(self, batch):
+    def after_step(self):
         self.model[0].requires_grad_(False)
-        return self.loss(batch)
 
 
 def test_a_phase_may_start_late_and_may_freeze_anothers_weights():
     assert_resumes_exactly(task=Toggles)
     lines = train(task=Toggles).history
     assert [line["step"] for line in lines if "train/second/loss" in line] == [4, 5, 6, 7, 8]
+    assert all("train/first/loss" in line for line in lines)
 
 
 class Anneals(Regress):

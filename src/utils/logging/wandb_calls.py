@@ -48,7 +48,7 @@ def routed(logs_to_wandb: bool) -> Iterator[None]:
         _point_at(calls.stand_in)
     else:  # `wandb.run` stays None, so a task that opens a run of its own still does
         vars(wandb).update({name: partial(_hold, name) for name in HELD})
-        vars(wandb).update(config=wandb.Config(), summary={})
+        vars(wandb).update(config=wandb.Config(), summary={})  # type: ignore[attr-defined]
     try:
         yield
     finally:
