@@ -34,6 +34,14 @@ def test_a_stored_run_of_format_1_opens_and_resumes(capsys):
     assert capsys.readouterr().err.splitlines()[1:] == ["  trainer.max_time: 0.001s -> null"]
 
 
+def test_a_stored_run_of_format_1_takes_the_keys_that_came_later():
+    shutil.copytree(STORED / "format_1", "run")
+    later = ["data.skip_unreadable=1", "trainer.skip_nonfinite=1", "checkpoint.keep_every=5"]
+    run = fit(load_config(["resume=run", "trainer.max_time=null", *later]))
+    expected = json.loads(Path("run/expected.json").read_text())
+    assert run.metrics["test/loss"] == pytest.approx(expected["test/loss"], rel=1e-3)
+
+
 def test_a_stored_run_of_format_1_with_two_phases_ends_as_its_unbroken_twin_did():
     if not (ROOT / "conf/experiment/gan.yaml").exists():
         pytest.skip("this project has left the example out")

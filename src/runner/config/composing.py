@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.project import ROOT
 from .. import config as configs
-from . import Config, flatten, schema
+from . import PLAN_KEYS, Config, flatten, schema
 from .checks import missing_header, missing_key, unknown_key
 from .hydra_private import ConfigLoader, apply_overrides, create_config_search_path
 
@@ -115,6 +115,7 @@ class Composer:
         # Keys that came after the run was stored get their defaults.
         stored_whole = (*schema.TARGET_SECTIONS, "early_stop", "callbacks")
         defaults = {key: value for key, value in plain.items() if key not in stored_whole}
+        defaults["data"] = {key: plain["data"][key] for key in PLAN_KEYS if key in plain["data"]}
         for name in ("logger", "launcher"):
             if "kind" not in stored[name] or stored[name]["kind"] != plain[name].get("kind"):
                 del defaults[name]
