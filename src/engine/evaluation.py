@@ -1,6 +1,6 @@
 """Synced evaluation: every sample counts once, and every rank gets the same numbers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,9 +11,10 @@ import torch
 
 from ..utils import activity, distributed, seeding
 from ..utils.errors import RunFailed
+from ..utils.logging.console import warn
 from ..utils.logging.media import Media
 from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum
-from . import rows
+from . import python_state, rows
 from .data import Incomplete, Plan, Split
 from .modes import eval_mode
 from .precision import autocast
@@ -74,6 +75,8 @@ class Evaluator:
     dtype: torch.dtype
     # For a task whose `evaluate` keeps state, such as a metric object. It must see every batch.
     on_rank_zero: bool = False
+    has_warned: bool = False
+    fed_in_evaluation: set[str] = field(default_factory=set)  # metric objects, on this rank
 
     def score_all(
         self, task: Task, splits: Mapping[str, Split], wants_stop: Callable[[], bool] = bool
@@ -94,11 +97,21 @@ class Evaluator:
         self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool] = bool
     ) -> Scores | None:
         """Scores `split`, or returns None if any rank was asked to stop before it was through."""
+        fed_in_training = set(_updated_metric_objects(task)) - self.fed_in_evaluation
         with eval_mode(task):
-            share = self._evaluate_own_batches(task, split, name, wants_stop)
+            if self.plan.world_size == 1 or self.on_rank_zero:
+                whole = replace(self.plan, world_size=1)
+                share = _Share()
+                if self.plan.rank == 0:
+                    share = self._evaluate_batches(task, split, name, whole, wants_stop)
+            else:
+                before = _kept_in_python(task)
+                share = self._evaluate_batches(task, split, name, self.plan, wants_stop)
+                self._catch_up_if_needed(task, split, name, before)
+                self.fed_in_evaluation = set(_updated_metric_objects(task)) - fed_in_training
 
             # The ranks add up their means, and send their rows to rank 0.
-            own = share.stopped, share.samples, share.unreadable, _updated_metric_objects(task)
+            own = share.stopped, share.samples, share.unreadable, fed_in_training
             stopped, samples, unreadable, updated = zip(
                 *distributed.all_gather_object(own), strict=True
             )
@@ -123,15 +136,39 @@ class Evaluator:
         skipped = {sample: error for each in unreadable for sample, error in each.items()}
         return Scores(metrics, media, skipped, columns, places)
 
-    def _evaluate_own_batches(
-        self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool]
+    def _catch_up_if_needed(
+        self, task: Task, split: Split, name: str, before: dict[str, Any]
+    ) -> None:
+        """The trial before training sees one batch, but a task may keep state of a rare sample.
+
+        Rank 0 then evaluates the other ranks' batches too. Next time, it takes them all at once.
+        """
+        own = python_state.changes(before, _kept_in_python(task))
+        kept = [each for names in distributed.all_gather_object(own)[1:] for each in names]
+        if not kept or not self.take_on_rank_zero(kept[0], [split]):
+            return
+        for rank in range(1, self.plan.world_size) if self.plan.rank == 0 else ():
+            self._evaluate_batches(task, split, name, replace(self.plan, rank=rank), bool)
+
+    def take_on_rank_zero(self, kept: str, splits: Iterable[Split]) -> bool:
+        """For a task whose `evaluate` changes `kept`. False if rank 0 cannot read all batches."""
+        self.on_rank_zero = not any(getattr(split, "sharded", False) for split in splits)
+        result = "rank 0 evaluates every batch itself"
+        if not self.on_rank_zero:
+            result = "with a sharded stream, score() sees only rank 0's part of it"
+        if not self.has_warned:
+            self.has_warned = True
+            warn(
+                f"evaluate() changes {kept}, so {result}. To use all ranks, return Rows instead, "
+                "and work the metric out in score()."
+            )
+        return self.on_rank_zero
+
+    def _evaluate_batches(
+        self, task: Task, split: Split, name: str, plan: Plan, wants_stop: Callable[[], bool]
     ) -> _Share:
         """The ranks have different numbers of batches, so this loop holds no collective."""
-        plan, share, row_bytes = self.plan, _Share(), 0
-        if self.on_rank_zero:
-            if plan.rank > 0:
-                return share
-            plan = replace(plan, world_size=1)
+        share, row_bytes = _Share(), 0
         with distributed.alone():
             for turn, (size, batch) in enumerate(split.eval_batches(plan)):
                 if wants_stop():
@@ -174,9 +211,15 @@ def sort_outputs(outputs: Outputs, piece: Piece) -> Metrics:
     return metrics
 
 
+def _kept_in_python(task: Task) -> dict[str, Any]:
+    """Of the task itself, and of its parts without weights. Models are left out, for speed."""
+    parts = [part for part in task.children() if next(part.parameters(), None) is None]
+    return python_state.digests([task, *(each for part in parts for each in part.modules())], None)
+
+
 def _updated_metric_objects(task: Task) -> list[str]:
     """The torchmetrics objects that hold samples of this rank."""
-    return [name for name, part in task.named_modules() if getattr(part, "update_called", False)]
+    return [name for name, each in python_state.metric_objects(task).items() if each.update_called]
 
 
 @contextmanager
@@ -191,7 +234,7 @@ def _not_computing(task: Task, names: set[str]) -> Iterator[None]:
 
     with ExitStack() as undo:
         for name in names:
-            metric: Any = task.get_submodule(name)
+            metric = python_state.metric_objects(task)[name]
             undo.callback(setattr, metric, "compute", metric.compute)
             metric.compute = partial(refuse, name)
         yield

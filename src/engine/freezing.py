@@ -25,6 +25,7 @@ class Freezing:
         """`groups` are those of all phases."""
         self.task = task
         self.names: dict[Any, str] = {weight: name for name, weight in task.named_parameters()}
+        task.zero_grad()  # building the model may have left some
         listed = {weight for group in groups for weight in group["params"]}
         if strangers := listed - self.names.keys():
             raise Refused(

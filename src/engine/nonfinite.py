@@ -6,6 +6,8 @@ and skips its own update. Whatever else a step changes is copied before, and put
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +16,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW
 
 from ..utils import distributed, torch_private
 from ..utils.metrics import SKIPPED, Metrics, Sum
-from . import optimizers
+from . import optimizers, python_state
 from .task import Task
 from .weights import values_of
 
@@ -41,8 +43,10 @@ class NonFiniteGuard:
         tensors = [*self.loss_scales, *torch_private.tree_leaves(list(self.attributes.values()))]
         if type(self.task).after_step is not Task.after_step:  # it may keep a moving average
             tensors += self.task.parameters()
-        # A phase has already stepped by the time that a later one turns out to be bad.
         self.backups: list[Callable[[], None]] = []
+        for module in filter(python_state.has_extra_state, self.task.modules()):
+            self.backups.append(partial(module.set_extra_state, deepcopy(module.get_extra_state())))
+        # A phase has already stepped by the time that a later one turns out to be bad.
         for phase in self.phases[:-1]:
             tensors += phase.weights
             if _skips_on_device(phase):

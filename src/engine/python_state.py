@@ -19,10 +19,11 @@ def digests(modules: Iterable[nn.Module], device: torch.device | None) -> dict[s
 
     Changes in place to tensors on `device` do not count. With None, a tensor's content counts.
     """
-    found = defaultdict(list)
-    for module in modules:
+    found, listed = defaultdict(list), list(modules)
+    known = {id(part) for module in listed for part in module.modules()}
+    for module in listed:
         for name, value in torch_private.attributes(module).items():
-            found[f"{type(module).__name__}.{name}"].append(digest(value, device))
+            found[f"{type(module).__name__}.{name}"].append(digest(value, device, known))
     return found
 
 
@@ -30,10 +31,11 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [name for name, value in after.items() if before.get(name) != value]
 
 
-def digest(value: Any, device: torch.device | None = None) -> str:
+def digest(value: Any, device: torch.device | None = None, known: set[int] | None = None) -> str:
+    """With `known`, the ids of the task's own modules, it also looks into any other module."""
     hashed = hashlib.sha256()
     try:
-        _Walker(hashed.update, device).dump(value)
+        _Walker(hashed.update, device, known).dump(value)
     except Exception:  # an open file or a lock, say: only its replacement can be seen
         return str(id(value))
     return hashed.hexdigest()
@@ -42,15 +44,22 @@ def digest(value: Any, device: torch.device | None = None) -> str:
 class _Walker(pickle.Pickler):
     """pickle knows the way through containers, plain objects, arrays and random generators."""
 
-    def __init__(self, write: Callable[[bytes], None], device: torch.device | None) -> None:
+    def __init__(
+        self, write: Callable[[bytes], None], device: torch.device | None, known: set[int] | None
+    ) -> None:
         super().__init__(SimpleNamespace(write=write))
-        self.device = device
+        self.device, self.known = device, known
 
     def persistent_id(self, item: Any) -> str | None:
         if isinstance(item, torch.Generator):
             return str(item.get_state().tolist())
         if isinstance(item, Tensor):
             return self._of_tensor(item)
+        if isinstance(item, nn.Module) and self.known is not None and id(item) not in self.known:
+            # Such as a metric object in a plain dict.
+            parts = list(item.modules())
+            values = [torch_private.own_values(part) for part in parts]
+            return digest(values, self.device, self.known | set(map(id, parts)))
         opaque = isinstance(item, nn.Module | FunctionType | ModuleType | type)
         return str(id(item)) if opaque else None
 
@@ -62,6 +71,20 @@ class _Walker(pickle.Pickler):
         # A copy, since `numpy` would fix the size of the tensor's memory for good.
         content = tensor.detach().to("cpu", copy=True).flatten().contiguous().view(torch.uint8)
         return hashlib.sha256(content.numpy().data).hexdigest()
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
+def metric_objects(task: nn.Module) -> dict[str, Any]:
+    """By name: the torchmetrics objects among the submodules, and in plain lists and dicts."""
+    found = dict(task.named_modules())
+    for name, value in torch_private.own_values(task).items():
+        for number, leaf in enumerate(torch_private.tree_leaves(value)):
+            if isinstance(leaf, nn.Module):
+                found |= leaf.named_modules(prefix=f"{name}[{number}]")
+    return {name: module for name, module in found.items() if hasattr(module, "update_called")}
 
 
 class UnsavedState:
@@ -80,13 +103,13 @@ class UnsavedState:
 
     def _digests(self) -> dict[str, list[str]]:
         found = defaultdict(list)
+        known = {id(part) for module in self.modules for part in module.modules()}
         for module in self.modules:
-            saves_its_own = type(module).get_extra_state is not nn.Module.get_extra_state
-            if saves_its_own or hasattr(module, "update_called"):  # that is from torchmetrics
+            if has_extra_state(module):
                 continue
             saved = {*torch_private.persistent_buffers(module), "steps_done"}
             for name, value in torch_private.own_values(module).items():
                 derived = isinstance(value, Tensor) and value.requires_grad  # anew in each step
                 if not (name in saved or derived or getattr(type(module), name, None) is value):
-                    found[f"{type(module).__name__}.{name}"].append(digest(value))
+                    found[f"{type(module).__name__}.{name}"].append(digest(value, None, known))
         return found

@@ -143,7 +143,7 @@ class TrainStep:
         self.set_rates(steps_done)
 
         # Dropout and other noise follow from the seed and the step, so a resumed run repeats them.
-        plan = self.plan
+        plan, self.steps_done = self.plan, steps_done
         seeding.seed_all("step", plan.seed, steps_done, plan.rank, device=plan.device)
         run = self.graph or self.run_eagerly
         for metrics in run(batches):
@@ -163,10 +163,17 @@ class TrainStep:
             with torch.no_grad():
                 self.task.steps_done.add_(1)
                 if not (guard and guard.is_known_bad()):
+                    self._seed_after_step()
                     self.task.after_step()
                 if guard:
                     logged.append(guard.undo_if_bad())
         return logged
+
+    def _seed_after_step(self) -> None:
+        """If `after_step` changes the weights at random, all ranks must draw the same."""
+        has_own = type(self.task).after_step is not Task.after_step
+        if has_own and self.plan.world_size > 1 and self.graph is None:
+            seeding.seed_all("after step", self.plan.seed, self.steps_done, device=self.plan.device)
 
     def set_rates(self, steps_done: int) -> None:
         for phase in self.phases.values():
@@ -192,7 +199,7 @@ class TrainStep:
     @contextmanager
     def ready_to_evaluate(self, step: int) -> Iterator[Task]:
         self.synchronize(step)
-        with optimizers.evaluation_weights(self.optimizers):
+        with self.between_steps("a validation"), optimizers.evaluation_weights(self.optimizers):
             yield self.task
         self.strategy.synchronize()  # `score` may have changed a buffer, on rank 0 alone
 
@@ -201,6 +208,7 @@ class TrainStep:
         return self.graph.watching(who) if self.graph else nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
+        self.checks.before_save()
         with optimizers.evaluation_weights(self.optimizers) as training_weights:
             saved = weights.of(self.task)
             if training_weights:  # which come back at the end of this block
@@ -211,8 +219,9 @@ class TrainStep:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         weights.restore(self.task, saved)
-        for name, value in saved.get("training_weights", {}).items():
-            self.task.get_parameter(name).detach().copy_(value)
+        for weight, name in self.freezing.names.items():
+            if name in saved.get("training_weights", ()):
+                weight.detach().copy_(saved["training_weights"][name])
         for phase, saved_phase in zip(self.phases.values(), saved["phases"], strict=True):
             phase.load_state_dict(saved_phase)
         if "by_hand" in saved:

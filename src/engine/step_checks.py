@@ -6,7 +6,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..utils import storable, torch_private
-from ..utils.errors import Refused, RunFailed
+from ..utils.errors import Refused, RunFailed, first_few
+from ..utils.logging.console import warn
 from . import optimizers
 from .freezing import HOW_TO_THAW, Freezing
 from .optimizers.state import OptimizerState
@@ -19,6 +20,7 @@ class StepChecks:
         self.task, self.freezing, self.states = task, freezing, states
         self.optimizers = [part for each in states for part in optimizers.parts(each.optimizer)]
         self.group_counts = self._count_groups()
+        self.parameter_names = self._parameter_names()
         self.steps = 0  # of this launch
         self._check_state()
 
@@ -38,6 +40,19 @@ class StepChecks:
             self.unsaved = UnsavedState(list(self.task.modules()))
         elif self.steps == 2:
             self.unsaved.warn_of_changes("A step", "Each rank has its own")
+
+    def before_save(self) -> None:
+        names = self._parameter_names()
+        if changed := sorted(names ^ self.parameter_names):
+            self.parameter_names = names
+            warn(
+                "These parameters were added or taken away in training. A resume and eval.py build "
+                f"the model anew, and will find that it does not fit:{first_few(changed, 3)}"
+            )
+
+    def _parameter_names(self) -> set[str]:
+        """torch's pruning adds `_orig`, and a checkpoint of that does open."""
+        return {name.removesuffix("_orig") for name, _ in self.task.named_parameters()}
 
     def _count_groups(self) -> list[int]:
         return [len(optimizer.param_groups) for optimizer in self.optimizers]

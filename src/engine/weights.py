@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import prune
 
 from ..utils import torch_private
 from ..utils.errors import Refused, first_few
@@ -63,14 +64,14 @@ def split(state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _by_name(saved: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {PREFIX + name: value for name, value in saved["model"].items()} | saved["task"]
 
 
 def take_shapes(task: Task, saved: Mapping[str, Any]) -> None:
-    """Gives lazy weights, and buffers that have grown or appeared in training, the saved shapes."""
+    """Makes room for what training has shaped: lazy weights, and new or grown buffers."""
     modules = dict(task.named_modules(remove_duplicate=False))
-    for key, value in _by_name(saved).items():
+    for key, value in by_name(saved).items():
         path, _, name = key.rpartition(".")
         if path not in modules or not isinstance(value, Tensor):
             continue
@@ -81,19 +82,35 @@ def take_shapes(task: Task, saved: Mapping[str, Any]) -> None:
             continue
         is_new = key in saved.get("buffers", ()) and not hasattr(module, name)
         is_buffer = name in torch_private.persistent_buffers(module)
-        if is_new or (is_buffer and (present is None or present.shape != value.shape)):
+        if is_new or (is_buffer and not _can_hold(present, value)):
             module.register_buffer(name, value.to(task.steps_done.device, copy=True))
+
+
+def _can_hold(buffer: Tensor | None, value: Tensor) -> bool:
+    """A buffer that began as a whole number may have become a float."""
+    if buffer is None or buffer.shape != value.shape:
+        return False
+    return buffer.is_floating_point() or buffer.dtype == value.dtype
+
+
+def _prune_as_saved(task: Task, saved: Mapping[str, Any]) -> None:
+    """torch.nn.utils.prune turns `weight` into `weight_orig` and `weight_mask`."""
+    for key in dict(task.named_parameters()):
+        if key not in saved and f"{key}_orig" in saved and f"{key}_mask" in saved:
+            path, _, name = key.rpartition(".")
+            prune.identity(task.get_submodule(path), name)
 
 
 def restore(task: Task, saved: Mapping[str, Any]) -> None:
     # It was saved in training mode. That matters if `eval()` changes weights, as merging LoRA does.
     modes.set_training(task)
     take_shapes(task, saved)
+    _prune_as_saved(task, by_name(saved))
     state = task.state_dict()
-    if problems := misfits(state, _by_name(saved)):
+    if problems := misfits(state, by_name(saved)):
         listed = first_few(list(problems.values()))
         raise Refused(f"The checkpoint does not fit the model that this code builds:{listed}")
-    state.update(_by_name(saved))  # this dict also tells each module which version it reads
+    state.update(by_name(saved))  # this dict also tells each module which version it reads
     task.load_state_dict(state)
     task.steps_done.fill_(saved["step"])
 

@@ -53,6 +53,11 @@ def times_changed(tensor: Tensor) -> int:
     return tensor._version
 
 
+def gradient_marks(weights: Sequence[Tensor]) -> list[int | None]:
+    """Changes when a gradient is made, added to or cleared."""
+    return [None if (gradient := w.grad) is None else gradient._version for w in weights]
+
+
 def loss_scale_state(scaler: torch.GradScaler, device: torch.device) -> list[Tensor]:
     """The tensors that `scaler.update` changes."""
     if not scaler.is_enabled():

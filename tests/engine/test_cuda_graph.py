@@ -213,6 +213,19 @@ def test_a_callback_that_changes_a_python_attribute_ends_the_graph_and_says_so(c
     assert_same_run("auto", "eager")
 
 
+class CoolsInScore(Classify):
+    def score(self, rows):
+        self.label_smoothing += 0.1
+        return {}
+
+
+def test_a_validation_that_changes_a_python_attribute_ends_the_graph(capsys):
+    train("auto", f"task._target_={__name__}.CoolsInScore")
+    assert "a validation changed CoolsInScore.label_smoothing" in capsys.readouterr().out
+    train("eager", f"task._target_={__name__}.CoolsInScore", "trainer.cuda_graph=false")
+    assert_same_run("auto", "eager")
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_replayed_step_that_is_not_finite_changes_nothing(precision, capsys):
     settings = [f"task._target_={__name__}.PoisonsStep9", *WORK["skipping bad steps"]]

@@ -110,6 +110,19 @@ class TrainsAStranger(Regress):
         return [Phase([*self.parameters(), torch.ones(1, requires_grad=True)])]
 
 
+class Attacks(Regress):
+    def loss(self, batch):
+        if self.training:
+            super().loss(batch).total.backward()
+        return super().loss(batch)
+
+
+class ClearsGradients(Regress):
+    def loss(self, batch):
+        self.zero_grad()
+        return super().loss(batch)
+
+
 class Detaches(Regress):
     def loss(self, batch):
         return super().loss(batch).detach()
@@ -121,11 +134,39 @@ class Detaches(Regress):
         (AddsAGroup, "added parameters to an optimizer in step 1"),
         (TrainsAStranger, "no parameters of the task"),
         (Detaches, "The loss has no gradient"),
+        (Attacks, "calls backward"),
+        (ClearsGradients, "calls backward"),
     ],
 )
 def test_weights_that_would_be_lost_or_ignored_are_named(task, said):
     with pytest.raises((Refused, RunFailed), match=said):
         train("trainer.accumulate=2", task=task)
+
+
+def with_old_gradients():
+    model = curve.mlp()
+    model(torch.ones(4)).backward()
+    model[0].requires_grad_(False)
+    return model
+
+
+def test_a_gradient_from_before_the_run_is_no_thaw():
+    assert train(model=with_old_gradients).status == "finished"
+
+
+class FreezesAndFindsNoLabels(Regress):
+    def loss(self, batch):
+        if self.training and self.steps_done >= 2:
+            self.model[0].requires_grad_(False)
+            return Mean(0, 0)
+        return super().loss(batch)
+
+
+def test_a_step_without_labels_leaves_frozen_weights_alone():
+    train("trainer.max_steps=2", folder="before")
+    train(task=FreezesAndFindsNoLabels)
+    assert torch.equal(weights("run")["0.weight"], weights("before")["0.weight"])
+    assert not torch.equal(weights("run")["2.weight"], weights("before")["2.weight"])
 
 
 class FreezesByHand(Regress):
@@ -199,9 +240,18 @@ class Reports(Regress):
         return super().loss(batch)
 
 
-class Jitters(Reports):
+class JittersOnce(Reports):
     def after_step(self):
-        self.model[0].weight.add_(torch.randn(6, 4) / 100)
+        if self.steps_done == 5:
+            self.model[0].weight.add_(torch.randn(6, 4) / 100)
+
+
+class DriftsWithItsBatch(Reports):
+    def loss(self, batch):
+        mean = super().loss(batch)
+        if self.training:
+            self.model[4].bias.data += batch[1].mean() / 100
+        return mean
 
 
 class StartsFromItsBatch(Reports):
@@ -229,14 +279,18 @@ class KeepsABank(Reports):
         return {}
 
 
-APART = {task.__name__: task for task in (Jitters, StartsFromItsBatch, KeepsABank)}
+APART = {
+    task.__name__: task
+    for task in (JittersOnce, DriftsWithItsBatch, StartsFromItsBatch, KeepsABank)
+}
 
 
 @pytest.mark.parametrize("name", APART)
 def test_the_ranks_stay_equal_and_resume_exactly(on_ranks, name):
     calls = {}
     for each, task in APART.items():
-        whole = curve.overrides(task=task)
+        # Only the first validation is a best one, so no save follows the later ones.
+        whole = curve.overrides("trainer.val_every=2", "checkpoint.monitor=val/samples", task=task)
         calls[each] = whole
         calls[f"{each}-half"] = [*whole, f"run_dir={each}-resumed", "trainer.max_steps=4"]
         calls[f"{each}-resumed"] = whole

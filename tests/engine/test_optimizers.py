@@ -205,6 +205,17 @@ def test_a_scheduler_gives_torchs_own_rates_across_a_resume(name, capsys):
     assert f"{name} is stepped after each optimizer step" in capsys.readouterr().out
 
 
+class Slowed(Regress):
+    def phases(self):
+        return [Phase([{"params": self.parameters(), "lr_scale": 0.25}])]
+
+
+def test_lr_scale_counts_under_a_scheduler_that_sets_its_own_rate():
+    train(*using("OneCycleLR", max_lr=0.1), task=Slowed)
+    expected = rates_of(partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=8))
+    assert logged_rates("run") == [rate / 4 for rate in expected]
+
+
 def test_a_scheduler_gets_the_runs_length():
     train(*using("CosineAnnealingLR"))
     assert logged_rates("run") == rates_of(partial(lr_scheduler.CosineAnnealingLR, T_max=8))

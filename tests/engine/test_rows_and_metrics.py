@@ -96,6 +96,39 @@ class CollectsInTheModel(Regress):
         return {"r2": r2_score(*map(torch.cat, zip(*pairs, strict=True)))}
 
 
+class InAPlainDict(UpdatesInEvaluate):
+    def __init__(self, model):
+        super().__init__(model)
+        self.metrics = {"r2": self.r2}
+        del self.r2
+
+    def evaluate(self, batch):
+        self.metrics["r2"].update(self.model(batch[0]), batch[1])
+        return {"loss": self.loss(batch)}
+
+    def score(self, rows):
+        value = self.metrics["r2"].compute()
+        self.metrics["r2"].reset()
+        return {"r2": value}
+
+
+class KeepsRareSamples(ComputesInScore):
+    """The first batch, which the trial sees, has none."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.rare = []
+
+    def evaluate(self, batch):
+        self.rare += [float(target) for target in batch[1] if target in VAL.targets[5::4]]
+        return super().evaluate(batch)
+
+    def score(self, rows):
+        rare, self.rare = self.rare, []
+        assert sorted(rare) == sorted(VAL.targets[5::4].flatten().tolist())
+        return super().score(rows)
+
+
 class FillsACache(ComputesInScore):
     def loss(self, batch):
         self.model.cache = torch.ones(len(batch[0]))
@@ -111,7 +144,14 @@ class UpdatesInLoss(UpdatesInEvaluate):
     evaluate = Regress.evaluate
 
 
-METRICS = [ComputesInScore, UpdatesInEvaluate, CollectsInTheModel, FillsACache]
+METRICS = [
+    ComputesInScore,
+    UpdatesInEvaluate,
+    InAPlainDict,
+    CollectsInTheModel,
+    KeepsRareSamples,
+    FillsACache,
+]
 CALLS = {task.__name__: curve.overrides(task=task) for task in (*METRICS, UpdatesInLoss)}
 CALLS["Ragged"] = curve.overrides("trainer.log_every=3", "trainer.accumulate=2", task=Ragged)
 CALLS["monitored"] = [
@@ -182,6 +222,7 @@ def test_a_metric_object_is_right_in_an_evaluation_on_several_ranks(start):
 
 def test_a_metric_object_that_each_rank_feeds_in_training_is_not_computed(runs, ranks):
     error = curve.error_of(runs, "UpdatesInLoss")
+    assert "A step changes R2Score." in (runs / "UpdatesInLoss" / "log.txt").read_text()
     assert error is None if ranks == 1 else "score() computes the metric r2" in error
 
 

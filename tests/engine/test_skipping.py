@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from instep import Mean, Phase, Rows, RunFailed, Sum, evaluate, load_run
+from instep import Mean, Phase, Plan, Rows, RunFailed, Sum, evaluate, gather, load_run
 from instep.engine import optimizers
 from tests import curve, kit
 from tests.conformance import table
 from tests.curve import Curve, Regress, train, weights
-from tests.helpers import assert_same_bits, assert_same_run, checkpoint, summary
+from tests.helpers import CONF, TRAIN, assert_same_bits, assert_same_run, checkpoint, summary
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +53,21 @@ class Poisoned(Regress):
             average.lerp_(latest, 0.5)
 
 
+class WithExtraState(Poisoned):
+    mean = 0.0
+
+    def loss(self, batch):
+        metrics = super().loss(batch)
+        self.mean += metrics["loss"].total.item() if self.training else 0
+        return metrics
+
+    def get_extra_state(self):
+        return self.mean
+
+    def set_extra_state(self, state):
+        self.mean = state
+
+
 class TwoPhases(Poisoned):
     """The first phase has already stepped when the second goes wrong."""
 
@@ -80,6 +95,7 @@ WAYS = {
     "fused SGD, a bad gradient": (["+task.how=gradient"], {}),
     "a bad loss alone": (["+task.how=loss", "trainer.accumulate=2"], {}),
     "fp16": (["trainer.precision=fp16", "trainer.clip_norm=1"], {}),
+    "extra state": ([], {"task": WithExtraState}),
     "Muon": (["optimizer=muon"], {}),
     "Prodigy": ([], {"optimizer": table.prodigy}),
     "two fused phases": (["optimizer=adamw"], {"task": TwoPhases}),
@@ -139,9 +155,24 @@ class Corrupt(Curve):
         return super().__getitem__(index)
 
 
+class MostlyThere(Curve):
+    """One rank's three samples of the third step are None."""
+
+    gaps = next(Plan(0, 10, 4).train_indices(96, start=2))[:3]
+
+    def __getitem__(self, index):
+        return None if len(self) == 96 and index in self.gaps else super().__getitem__(index)
+
+
 class Absent(Curve):
     def __getitem__(self, index):
         return None if index in (5, 17) else super().__getitem__(index)
+
+
+class Gathers(Regress):
+    def loss(self, batch):
+        gather(batch[0])
+        return super().loss(batch)
 
 
 class Predicts(Regress):
@@ -188,6 +219,12 @@ def test_an_unreadable_sample_is_left_out_and_counts_once(runs):
         1
     ] * 4
     assert "data.skip_unreadable allows 3" in curve.error_of(runs, "too_many")
+
+
+def test_a_rank_without_samples_cannot_gather_and_says_so(start):
+    words = curve.overrides("trainer.timeout=1h", "trainer.gpus=3", task=Gathers, data=MostlyThere)
+    output = start(*TRAIN, "--config-dir", CONF, *words).ends(1).output
+    assert "gather() and SyncBatchNorm need every rank" in output
 
 
 def test_predictions_keep_their_index_past_unreadable_samples(runs):

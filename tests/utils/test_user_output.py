@@ -1,5 +1,6 @@
 """What the user's code prints, logs, and sends to W&B."""
 
+import inspect
 import logging
 import sys
 from pathlib import Path
@@ -30,7 +31,7 @@ class Talks(Regress):
             print(f"\r100% WANDB_API_KEY={KEY}", file=sys.stderr)
 
     def score(self, rows):
-        print("scored")
+        sys.stdout.writelines(["sco", "red\n"])
         return {}
 
 
@@ -85,7 +86,7 @@ class CallsWandb(Regress):
     def after_step(self):
         import wandb
 
-        wandb.log({"mine": 10 * int(self.steps_done) + kit.rank()})
+        wandb.log({"mine": 10 * int(self.steps_done) + kit.rank()}, step=int(self.steps_done))
 
     def evaluate(self, batch):
         import wandb
@@ -107,6 +108,28 @@ def test_wandb_calls_reach_the_run_from_rank_0_alone(start):
     assert {"gradients/0.weight._type", "parameters/0.weight._type", "val/loss"} <= keys
     assert any(values(record.config.update).get("own") == 7 for record in records)
     assert not Path("wandb").exists()
+
+
+class SetsUpLogging(Regress):
+    def __init__(self, model):
+        super().__init__(model)
+        logging.basicConfig(filename="own.log", level=logging.DEBUG)
+        log.debug("in detail")
+
+    def score(self, rows):
+        import wandb  # for the first time in this process
+
+        wandb.log({"ignored": 1})
+        return {}
+
+
+def test_a_task_may_set_up_logging_and_import_wandb_late_with_no_logger(start):
+    Path("late.py").write_text(
+        "import logging\nfrom tests.curve import Regress\nlog = logging.getLogger()\n"
+        + inspect.getsource(SetsUpLogging)
+    )
+    start(*command("task._target_=late.SetsUpLogging")).ends()
+    assert "in detail" in Path("own.log").read_text()
 
 
 def test_with_another_logger_they_do_nothing_and_wandb_is_left_as_it_was():

@@ -131,7 +131,7 @@ class Combined(Optimizer):
         self.parts = [part for optimizer in optimizers for part in parts(optimizer)]
         # The very same dicts, so that a rate that is set here reaches its optimizer.
         groups = [group for part in self.parts for group in part.param_groups]
-        super().__init__(groups, {})
+        super().__init__(groups, {"lr": groups[0].get("lr")})
 
     def step(self, closure: Any = None) -> Any:
         for part in self.parts:

@@ -44,13 +44,13 @@ class LearningRate:
                 name = type(optimizer).__name__
                 raise Refused(f"{name} has no learning rate to schedule. Set schedule=constant.")
             self.groups = []
+        self.scheduler = None
+        if isinstance(schedule, TorchSchedule):
+            self.scheduler = SchedulerRun(schedule, optimizer, total)
         for group in self.groups:
             group["lr"] = float(group["lr"]) * group.get("lr_scale", 1)
         self.written: Settings = [{"lr": group["lr"]} for group in self.groups]
         self.peaks = [group["lr"] for group in self.groups]
-        self.scheduler = None
-        if isinstance(schedule, TorchSchedule):
-            self.scheduler = SchedulerRun(schedule, optimizer, total)
 
         if optimizers.can_have_graph(device) and optimizers.is_capturable(optimizer):
             # A graph would replay a Python number as it was recorded. It reads a tensor anew.
@@ -73,7 +73,9 @@ class LearningRate:
         if self.scheduler is None:
             wanted = [{"lr": peak * factor} for peak in self.peaks]
         else:
-            wanted = [each | {"lr": each["lr"] * factor} for each in self.scheduler.at(steps_done)]
+            wanted = self.scheduler.at(steps_done)
+            for settings, group in zip(wanted, self.groups, strict=True):
+                settings["lr"] *= factor * group.get("lr_scale", 1)
         if wanted == self.written and type(self.schedule) is Schedule:
             return
         if self._set_elsewhere():
@@ -111,7 +113,9 @@ class SchedulerRun:
     """
 
     def __init__(self, schedule: TorchSchedule, optimizer: Optimizer, total: int) -> None:
-        groups: Settings = [group | {"params": []} for group in optimizer.param_groups]
+        groups: Settings = [
+            group | {"params": [], "lr": float(group["lr"])} for group in optimizer.param_groups
+        ]
         self.initial = [dict(group) for group in groups]
         self.stand_in = _StandIn(groups, dict(getattr(optimizer, "defaults", {})))
         self.scheduler, self.monitor = schedule.make(self.stand_in), schedule.monitor

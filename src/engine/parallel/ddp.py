@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...utils import distributed, torch_private
-from ...utils.errors import Refused, RunFailed
+from ...utils.errors import Refused, RunFailed, first_few
 from ...utils.metrics import Mean, Metrics
 from ..config import TrainerConfig
-from ..data import Batch, Plan
+from ..data import Batch, NoSamples, Plan
 from ..task import Loss, Task, measure
 from ..weights import with_sparse_gradients
 from . import ParallelLoss, Strategy
@@ -46,7 +46,7 @@ class DDP(Strategy):
                 "embeddings sparse=False."
             )
         unused = self.trainer.find_unused_parameters
-        return DDPLoss(loss, weights, sparse, scaler, self.plan, unused)
+        return DDPLoss(loss, weights, self.task, scaler, self.plan, unused)
 
     def after_step(self) -> None:
         self.replicas.after_step()
@@ -115,16 +115,20 @@ class DDPLoss(ParallelLoss):
         self,
         loss: Callable[[Batch], Loss],
         weights: list[nn.Parameter],
-        sparse: set[Tensor],
+        task: Task,
         scaler: torch.GradScaler,
         plan: Plan,
         find_unused_parameters: bool,
     ) -> None:
-        self.loss, self.weights = loss, weights
+        self.loss, self.weights, sparse = loss, weights, with_sparse_gradients(task)
+        self.names = {weight: name for name, weight in task.named_parameters()}
         self.dense = [weight for weight in weights if weight not in sparse]
         self.sparse = [weight for weight in weights if weight in sparse]
         needs_every_gradient = distributed.connected() and not find_unused_parameters
         self.module = LossModule(loss, self.dense, scaler, plan, needs_every_gradient)
+        has_sync = any(isinstance(module, nn.SyncBatchNorm) for module in task.modules())
+        self.syncs_norms = has_sync and distributed.connected()
+        self.gathers = distributed.groups.gathers  # by earlier runs in this process
         self.ddp = None
         if distributed.connected():
             self.ddp = _wrap_in_ddp(self.module, find_unused_parameters)
@@ -138,8 +142,20 @@ class DDPLoss(ParallelLoss):
         yield batches[-1]  # DDP's all-reduce runs during this backward pass
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        if batch is NoSamples and (distributed.groups.gathers > self.gathers or self.syncs_norms):
+            raise RunFailed(
+                "All of this rank's samples in the step are None or unreadable, but gather() and "
+                "SyncBatchNorm need every rank. Raise data.batch_size, or take those samples out."
+            )
         if self.uses_counter:
-            return (self.ddp or self.module)(batch)
+            before = torch_private.gradient_marks(self.weights)
+            outputs = (self.ddp or self.module)(batch)
+            if torch_private.gradient_marks(self.weights) != before:
+                raise RunFailed(
+                    "The loss calls backward() or zero_grad() itself. With several ranks, "
+                    "accumulation or fp16, that spoils the gradient. Use torch.autograd.grad."
+                )
+            return outputs
         # This batch is the global one, so its count is already known.
         loss, metrics = measure(self.loss, batch)
         total, count = self.module.total_of(loss), loss.count
@@ -149,9 +165,11 @@ class DDPLoss(ParallelLoss):
 
     def finish_gradients(self) -> None:
         if self.ddp and torch_private.has_unsynced_gradients(self.ddp):
+            unused = [self.names[weight] for weight in self.dense if weight.grad is None]
             raise RunFailed(
-                "Some parameters got no gradient in this step, so DDP cannot sync the ranks. "
-                "Set trainer.find_unused_parameters=true, or freeze them from the start."
+                "Some parameters got no gradient in this step, so DDP cannot sync the ranks. Set "
+                "trainer.find_unused_parameters=true, or freeze them from the start:"
+                + first_few(unused, 3)
             )
         if self.ddp:
             for weight in self.sparse:
@@ -159,7 +177,7 @@ class DDPLoss(ParallelLoss):
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         if not gradients:  # no rank had a label: a gradient of zero, on any number of ranks
             for weight in self.dense:
-                weight.grad = torch.zeros_like(weight)
+                weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         count = self.module.counter.grad
         if self.uses_counter and count is not None:
             torch_private.divide_all_(gradients, count.clamp_min(TINY))

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TextIO
 
@@ -35,6 +35,9 @@ class Tee:
                 show(line, self.without_log)
             write_to_log(line, wait_for_log=True)
         return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
 
 
 class _Handler(logging.Handler):
@@ -79,7 +82,11 @@ def captured() -> Iterator[None]:
             undo.callback(root.setLevel, logging.WARNING)
         ours = _Handler()
         ours.setFormatter(logging.Formatter(FORMAT))
-        root.addHandler(ours)
-        undo.callback(root.removeHandler, ours)
+        if root.handlers:
+            root.addHandler(ours)
+            undo.callback(root.removeHandler, ours)
+        else:  # with a handler on the root, a task's own `basicConfig` would do nothing
+            undo.callback(setattr, logging, "lastResort", logging.lastResort)
+            logging.lastResort = ours
         undo.callback(console.waiting.clear)
         yield

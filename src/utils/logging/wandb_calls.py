@@ -6,9 +6,10 @@ task is built before the run is opened, so its constructor's calls are held and 
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.machinery import PathFinder
 from typing import Any
 
 from .. import activity
@@ -33,7 +34,11 @@ calls = _Calls()  # global, as `wandb.run` is
 def routed(logs_to_wandb: bool) -> Iterator[None]:
     """Goes around a job. A run that the user has opened is left in place."""
     if not (logs_to_wandb or "wandb" in sys.modules):
-        yield
+        with ExitStack() as stack:  # the import takes a second, so it waits until a task asks
+            hook = _AfterImport(lambda: stack.enter_context(routed(False)))
+            sys.meta_path.insert(0, hook)
+            stack.callback(sys.meta_path.remove, hook)
+            yield
         return
     import wandb
 
@@ -54,6 +59,20 @@ def routed(logs_to_wandb: bool) -> Iterator[None]:
     finally:
         vars(wandb).update(before)
         vars(calls).update(vars(_Calls()))
+
+
+@dataclass(eq=False)
+class _AfterImport:
+    """An import hook that calls `then`, once wandb has been imported."""
+
+    then: Callable[[], object]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(name, path) if name == "wandb" else None
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), self.then())
+        return spec
 
 
 @contextmanager
@@ -84,9 +103,10 @@ def open_and_deliver(open_run: Callable[[], Any]) -> Any:
     finally:
         withdraw()
 
-    def log(data: dict[str, Any], *arguments: Any, **options: Any) -> None:
+    def log(data: dict[str, Any], step: int | None = None, commit: bool | None = None) -> None:
+        # W&B drops a point whose own step goes back, so here too the step is a value.
         with suppress(OSError):  # W&B has died; the logger says so, and training goes on
-            run.log({"step": activity.current.step} | data, *arguments, **options)
+            run.log({"step": activity.current.step if step is None else step} | data)
 
     def watch(*arguments: Any, **options: Any) -> None:
         calls.watching = True
