@@ -17,7 +17,7 @@ defaults:
 
 seed: 0          # weights, sample order, augmentation and dropout follow from it; the splits do not
 run_dir: null    # null: a new folder under runs/. The same command on the same folder continues it
-resume: null     # a run's folder: continue it with its stored config
+resume: null     # a run's folder, to continue it; or a checkpoint, to branch into a new run_dir
 init_from: null  # a run's folder or a checkpoint: start a new run from the weights that fit
 callbacks: {}    # code to run every so many steps, each as NAME: {_target_, every}
 vars: {}         # your own values, to interpolate as ${vars.NAME}

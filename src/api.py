@@ -29,7 +29,7 @@ def fit(config: DictConfig) -> Run:
     Raises `Refused` for bad input and `RunFailed` for a broken run. On an interrupt the ranks
     save, and then `KeyboardInterrupt` is raised.
     """
-    if config.get("resume") is not None:
+    if config.get("resume") is not None and not Path(config.resume).is_file():
         raise Refused("Give resume= to load_config, which reads the stored config.")
     return _run("train", config, "fit(load_config(...))")
 

@@ -13,8 +13,11 @@ from ..engine.data import Data, Split
 from ..utils.errors import Refused
 from ..utils.metric_names import is_held_out, is_validation
 from ..utils.rules import Count, Fraction, Index
-from .loaders import peeking, splitting, tensors
+from .identity.by_position import Positions
+from .identity.source import from_source
+from .loaders import context, splitting, tensors
 from .loaders.indexed import IndexedSplit
+from .loaders.peeking import peek
 from .loaders.streams import StreamSplit
 
 LEAST_CLASS_SIZE = 10  # on average, for a cut by class
@@ -45,7 +48,7 @@ def from_datasets(
         if not is_held_out(name):
             raise Refused(f"data.{name} is unknown. Name a further set val_NAME or test_NAME.")
 
-    def split(dataset: Any, indices: np.ndarray | None = None, training: bool = False) -> Split:
+    def select(dataset: Any, indices: np.ndarray | None, training: bool) -> Split:
         change = transform if training and trained_on is None else eval_transform
         if isinstance(dataset, IterableDataset):
             if sharded is None:
@@ -54,11 +57,23 @@ def from_datasets(
                     "ranks and workers itself, false if every reader gets all of them."
                 )
             return StreamSplit(dataset, sharded, change, collate)
-        weights = splitting.class_weights(labels[indices]) if training and balanced else None
-        if _fits_on_device(dataset) and not (change or collate):
+        weights = None
+        if training and balanced and indices is not None:
+            weights = splitting.class_weights(labels, indices)
+        has_gaps = indices is not None and (indices < 0).any()
+        if _fits_on_device(dataset) and not (change or collate or has_gaps):
             rows = slice(None) if indices is None else torch.from_numpy(indices)
             return tensors.TensorSplit(*(t[rows] for t in dataset.tensors), weights=weights)
         return IndexedSplit(dataset, indices, change, collate, weights)
+
+    sources: dict[int, Positions] = {}
+
+    def split(dataset: Any, indices: np.ndarray | None = None, training: bool = False) -> Split:
+        made = select(dataset, indices, training)
+        if isinstance(dataset, IterableDataset):
+            return made
+        source = sources.setdefault(id(dataset), Positions(dataset, partial(select, dataset)))
+        return from_source(made, source, indices)
 
     further = {name: split(each) for name, each in held_out_sets.items() if each is not None}
     if isinstance(train, IterableDataset):
@@ -73,6 +88,8 @@ def from_datasets(
         splits |= {
             name: split(each) for name, each in (("val", val), ("test", test)) if each is not None
         }
+        if trained_on is not None:
+            splits["all"] = splits["train"]
         return Data(splits | further, _facts(train, None))
 
     found = _labels(train)
@@ -97,11 +114,11 @@ def from_datasets(
     elif len(held):
         splits["test"] = split(train, held)
     splits |= further
-    if trained_on is not None and val is None and test is None:
+    if trained_on is not None:
         splits["all"] = split(train)
     info = _facts(train, found)
     if isinstance(splits["train"], IndexedSplit):
-        shape = peeking.peek(partial(_input_shape, splits["train"]))
+        shape = peek(partial(_input_shape, splits["train"]), context.current().plan)
     else:
         shape = list(train.tensors[0].shape[1:])
     return Data(splits, info if shape is None else {"input_shape": shape} | info)
@@ -110,7 +127,7 @@ def from_datasets(
 def _input_shape(split: IndexedSplit) -> list[int] | None:
     """Of the first sample that there is."""
     for index in range(min(split.size, FIRST_SAMPLES)):
-        with suppress(Exception) if peeking.allowed_unreadable() else nullcontext():
+        with suppress(Exception) if context.current().plan.skip_unreadable else nullcontext():
             sample = split.sample(index)
             if sample is not None:
                 has_shape = isinstance(sample, tuple | list) and hasattr(sample[0], "shape")

@@ -14,8 +14,11 @@ from torch.utils.data import Dataset
 from ..engine.data import Data
 from ..utils import files
 from ..utils.errors import Refused
+from ..utils.logging.console import warn
 from ..utils.project import cache_folder
 from ..utils.rules import Count, Fraction
+from .identity.by_passage import Passages
+from .identity.source import from_source
 from .loaders.indexed import IndexedSplit
 
 PADDING = -1  # a target that counts for nothing
@@ -66,27 +69,35 @@ def text(
     parts |= {"test": tokens[test_start:]} if test_fraction else {}
     if not val_fraction:
         del parts["val"]
-    splits = {
-        name: IndexedSplit(Windows(part, context, jitter=name == "train" and not trained_on))
-        for name, part in parts.items()
-    }
+    splits = {}
+    for name, part in parts.items():
+        split = IndexedSplit(Windows(part, context, jitter=name == "train" and not trained_on))
+        splits[name] = from_source(split, Passages(part))
     info = {"vocabulary": facts["vocabulary"], "context": context}
     return Data(splits, info, facts["fingerprint"])
 
 
-def _encoded(path: Path, known: str | None) -> tuple[np.ndarray, dict[str, str]]:
+def _encoded(path: Path, known: str | None) -> tuple[np.ndarray, dict[str, Any]]:
     status, cache = path.stat(), cache_folder("text")
     key = hashlib.sha256(ascii([str(path), status.st_size, status.st_mtime_ns, known]).encode())
-    stem = cache / key.hexdigest()[:24]
+    tokens_file = cache / f"{key.hexdigest()[:24]}.bin"
     with files.one_at_a_time(cache):
-        if not stem.with_suffix(".json").exists():
-            facts = _encode(path, known, stem.with_suffix(".bin"))
-            files.write_text(stem.with_suffix(".json"), json.dumps(facts))
-    facts = json.loads(stem.with_suffix(".json").read_text())
-    return np.memmap(stem.with_suffix(".bin"), facts["dtype"], mode="r"), facts
+        facts = files.read_json(tokens_file.with_suffix(".json"))
+        if not (tokens_file.exists() and tokens_file.stat().st_size == facts.get("bytes")):
+            facts, table = _vocabulary(path, known)
+            try:
+                with files.replacing(tokens_file) as temporary, temporary.open("wb") as file:
+                    file.writelines(table[codes].tobytes() for codes in _code_points(path))
+                facts["bytes"] = tokens_file.stat().st_size
+                files.write_text(tokens_file.with_suffix(".json"), json.dumps(facts))
+            except OSError as error:
+                warn(f"{cache} cannot be written ({error.strerror}), so the text stays in memory.")
+                return np.concatenate([table[codes] for codes in _code_points(path)]), facts
+    return np.memmap(tokens_file, facts["dtype"], mode="r"), facts
 
 
-def _encode(path: Path, known: str | None, target: Path) -> dict[str, str]:
+def _vocabulary(path: Path, known: str | None) -> tuple[dict[str, Any], np.ndarray]:
+    """The facts of a text, and a table from code points to tokens."""
     seen, digest = np.zeros(0x110000, dtype=bool), hashlib.sha256()
     for codes in _code_points(path):
         seen[codes] = True
@@ -99,14 +110,8 @@ def _encode(path: Path, known: str | None, target: Path) -> dict[str, str]:
         raise Refused(f"{path} has characters that the model never saw: {''.join(unknown[:40])!r}")
     table = np.zeros(len(seen), dtype=np.min_scalar_type(len(vocabulary)))
     table[[ord(character) for character in vocabulary]] = np.arange(len(vocabulary))
-    with files.replacing(target) as temporary, temporary.open("wb") as file:
-        for codes in _code_points(path):
-            file.write(table[codes].tobytes())
-    return {
-        "vocabulary": vocabulary,
-        "dtype": table.dtype.name,
-        "fingerprint": digest.hexdigest()[:16],
-    }
+    fingerprint = digest.hexdigest()[:16]
+    return {"vocabulary": vocabulary, "dtype": table.dtype.name, "fingerprint": fingerprint}, table
 
 
 def _code_points(path: Path) -> Iterator[np.ndarray]:

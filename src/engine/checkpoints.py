@@ -8,7 +8,8 @@ from typing import Any
 
 from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import Refused, RunFailed
-from ..utils.run_folder import BEST, LAST, PREVIOUS, RunFolder
+from ..utils.logging.console import warn
+from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, PREVIOUS, RunFolder
 from .config import CheckpointConfig
 from .state import State
 from .step import TrainStep
@@ -28,6 +29,7 @@ class Checkpoints:
     ) -> None:
         self.config, self.run, self.folder = config, run, run.checkpoints
         self.description, self.timeout = description, timeout
+        self.own_steps: set[int] = set()  # whose step files this run wrote, and so may delete
 
     def is_due(self, step: int) -> bool:
         return _falls_on(step, self.config.every) or _falls_on(step, self.config.keep_every)
@@ -37,13 +39,17 @@ class Checkpoints:
         if _falls_on(state.step, self.config.keep_every) and state.step not in state.permanent:
             state.permanent.append(state.step)
         with activity.timed("saving"):
+            self.own_steps |= set(state.kept)
+            state.kept = distributed.on_rank_zero("saving", lambda: self._still_there(state))
             # A collective: the training metrics that are not logged yet lie on all ranks.
             window = train_step.metrics.all_gather_sums()
             content = {**self.description, **state.state_dict(), **train_step.state_dict()}
             content["window"] = window
+            content["own_steps"] = sorted(self.own_steps)  # in case of a kill before `tidy`
             seal = distributed.on_rank_zero(
                 "saving a checkpoint", lambda: self._write(content, state)
             )
+            self.own_steps = set(state.kept)
             # The seal tells the new file from the one before, which had the same name.
             last = self.folder / LAST
             blind = save_barrier(lambda: checkpoint_file.seal_of(last) == seal, self.timeout)
@@ -51,6 +57,23 @@ class Checkpoints:
             raise RunFailed(
                 f"Ranks {blind} cannot open the new {last}. Is it on a shared file system?"
             )
+
+    def _still_there(self, state: State) -> list[int]:
+        """The best steps, without any whose file someone has deleted in the meantime."""
+        kept = []
+        for step in state.kept:
+            path = self.folder / step_file(step)
+            if step != state.step and not path.exists():
+                with suppress(OSError, Refused):  # best.pt may be another name of the same file
+                    if checkpoint_file.read(self.folder / BEST, verify=False)["step"] == step:
+                        files.link(self.folder / BEST, path)
+            if step == state.step or path.exists():
+                kept.append(step)
+            else:
+                warn(f"{path} was deleted, so step {step} no longer counts among the best.")
+        if kept != state.kept:  # this step may take a free place
+            state.keep_best_of({*kept, state.step})
+        return state.kept
 
     def _write(self, content: dict[str, Any], state: State) -> bytes:
         last = self.folder / LAST
@@ -82,9 +105,11 @@ class Checkpoints:
         else:
             files.link(self.run.path / entry["path"], self.folder / BEST)
         self.run.update_summary(step=state.step, best=entry)
-        kept = {step_file(step) for step in (*state.kept, *state.permanent)}
-        for path in [*self.folder.glob("step_*.pt"), *self.folder.glob(".*.tmp")]:
-            if path.name not in kept:
+        for step in self.own_steps - {*state.kept, *state.permanent}:
+            (self.folder / step_file(step)).unlink(missing_ok=True)
+        for path in self.folder.glob(".*.tmp"):
+            meant = files.TEMPORARY.fullmatch(path.name)
+            if meant and OWN_CHECKPOINT.fullmatch(meant[1]):
                 path.unlink()
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from ..data.datasets import from_datasets
-from ..data.loaders import peeking
+from ..data.loaders import context
 from ..data.loaders.overfit import one_batch
 from ..engine import lazy, phases, precision, weights
 from ..engine.callback import Callback, Callbacks
@@ -111,19 +111,20 @@ def _state(config: Config, train_step: TrainStep, validates: bool) -> State:
 # ---- Data
 
 
-def data(config: Config, trained_on: Mapping[str, Any] | None = None) -> Data:
-    """`trained_on` is a checkpoint's `Data.info`, for data that has to match its model."""
+def data(config: Config, stored: Mapping[str, Any] | None = None, evaluating: bool = False) -> Data:
+    """`stored` is what a checkpoint knows of its data."""
     seeding.seed_all("data")  # not the run's seed: all runs must get the same splits
     section = {key: value for key, value in config["data"].items() if key not in PLAN_KEYS}
-    with peeking.planned(plan(config, torch.device("cpu"))):
+    trained_on = stored["info"] if stored and evaluating else None
+    with context.entered(context.Context(plan(config, torch.device("cpu")), stored)):
         made = _bound("data", section, {"trained_on": trained_on})()
         if isinstance(made, Dataset):
-            made = from_datasets(made)
+            made = from_datasets(made, trained_on=trained_on)
     return _expect("data", made, Data, "a Data or a Dataset")
 
 
-def training_data(config: Config) -> Data:
-    made = data(config)
+def for_training(config: Config, made: Data) -> Data:
+    """Refuses data that cannot be trained on."""
     for name in ("train", *validation_splits(made)):
         if name not in made.splits or made.splits[name].size == 0:
             raise Refused(f"The data has no {name} samples. Add some, or check data.root.")

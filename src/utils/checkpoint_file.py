@@ -119,7 +119,7 @@ def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
         raise Damaged(f"{path} is not a whole checkpoint: it is cut short, altered or no zip file.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError):
+    except (pickle.UnpicklingError, RuntimeError, EOFError):
         raise Refused(
             f"{path} holds more than tensors and plain values, so it was not loaded."
         ) from None

@@ -1,6 +1,7 @@
 """The three ways in which a job can fail, and how an exception is shown to the user."""
 
 import difflib
+import errno
 import signal
 import sysconfig
 import traceback
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from .project import SOURCE
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MACHINERY = ("engine/", "runner/", "utils/", "api.py", "bootstrap.py", "eval.py", "train.py")
 
 
@@ -64,6 +66,9 @@ def as_failure(error: BaseException, where: str) -> Failure:
     frames = own_frames(traceback.extract_tb(error.__traceback__))
     message = "".join(traceback.format_exception_only(error)).rstrip()
     details = "".join(traceback.format_exception(error))
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        advice = "Make room on that disk, then give the same command again."
+        return RunFailed(f"{where} could not write a file:\n{message}\n{advice}", details)
     return RunFailed(f"{where} failed:\n{frames}{message}", details)
 
 

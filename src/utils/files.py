@@ -10,10 +10,11 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")  # what a kill inside `replacing` leaves
 _FORMULA = re.compile(r"'*\s*[=+@-]")
 
 
@@ -32,6 +33,14 @@ def write_text(path: Path, text: str) -> None:
     with replacing(path) as temporary:
         temporary.write_text(text, "utf-8", "backslashreplace", newline="")
         flush(temporary)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Nothing, if the file is missing, or a crash or a full disk has left it empty."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return {}
 
 
 def flush(path: Path) -> None:
@@ -69,9 +78,9 @@ def make_folder(path: Path) -> Callable[[], None]:
 @contextmanager
 def one_at_a_time(folder: Path) -> Iterator[None]:
     """Makes processes take turns, so that the first does the work and the rest find it done."""
-    with (folder / ".turn").open("a") as lock:
-        with suppress(OSError):  # on a file system without locks, each does the work
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+    with ExitStack() as stack:
+        with suppress(OSError):  # without locks, or in a read-only folder, each does the work
+            fcntl.lockf(stack.enter_context((folder / ".turn").open("a")), fcntl.LOCK_EX)
         yield
 
 

@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from .secrets import redact
 FORMAT = 1  # of checkpoints and run folders; raise it only together with a migration
 DONE = ("finished", "early_stopped")
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+# Any other file in checkpoints/ is the user's.
+OWN_CHECKPOINT = re.compile(r"(last|previous|best|step_\d{8,})\.pt")
 
 
 def check_format(version: Any, path: Path) -> None:
@@ -30,6 +34,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
+        self.cut_metrics = self.path / "metrics.cut.jsonl"
         self.summary = self.path / "summary.json"
         self.log = self.path / "log.txt"
         self.error = self.path / "error.txt"
@@ -49,38 +54,61 @@ class RunFolder:
 
     def check_format(self) -> None:
         """A training run states its format in run.json, and an evaluation in its summary."""
-        for path in filter(Path.exists, (self.record, self.summary)):
-            check_format(json.loads(path.read_text("utf-8")).get("format", 1), self.path)
+        for content in (self.read_record(), self.read_summary()):
+            check_format(content.get("format", 1), self.path)
+
+    def read_record(self) -> dict[str, Any]:
+        return files.read_json(self.record)
 
     def read_summary(self) -> dict[str, Any]:
-        return json.loads(self.summary.read_text("utf-8")) if self.summary.exists() else {}
+        return files.read_json(self.summary)
 
     def update_summary(self, **fields: Any) -> None:
         files.write_text(self.summary, files.to_json(self.read_summary() | fields, indent=2))
 
-    def mark(self, failure: Failure) -> None:
-        """Records how the run ended, as far as a full disk allows."""
+    def mark(self, failure: Failure, **fields: Any) -> None:
+        """Records how the run ended, even on a full disk."""
         status = "interrupted" if isinstance(failure, Interrupted) else "failed"
+        fields |= {"status": status, "reason": redact(str(failure))}
         with suppress(OSError):
-            self.update_summary(status=status, reason=redact(str(failure)))
+            try:
+                self.update_summary(**fields)
+            except OSError:  # there is no room for a new file, but the old one has its own
+                with self.summary.open("r+", encoding="utf-8") as file:
+                    file.write(files.to_json(self.read_summary() | fields))
+                    file.truncate()
             if isinstance(failure, RunFailed):
                 files.write_text(self.error, redact(f"{failure}\n\n{failure.details}"))
 
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl. A kill or a power cut can leave some broken."""
-        lines = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            with suppress(ValueError):
-                lines.append(json.loads(line))
-        return lines
+        return [values for _, values in self.metric_lines() if values]
 
-    def rewind(self, step: int) -> None:
-        """Forgets what was logged after `step`, since those steps are about to run again."""
-        kept = (files.to_json(line) for line in self.history() if line["step"] <= step)
-        files.write_text(self.metrics, "".join(kept))
+    def metric_lines(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            try:
+                values = json.loads(line)
+            except ValueError:
+                values = None
+            yield line + b"\n", values if isinstance(values, dict) and "step" in values else {}
+
+    def rewind(self, step: int, source: "RunFolder | None" = None) -> None:
+        """Keeps the metrics up to `step`, since the later steps are about to run again.
+
+        What is cut goes to another file. With a `source`, the lines come from that run.
+        """
+        kept: list[bytes] = []
+        cut: list[bytes] = []
+        for line, values in (source or self).metric_lines():
+            (kept if values and values["step"] <= step else cut).append(line)
+        if cut and source is None:
+            with self.cut_metrics.open("ab") as file:
+                file.writelines(cut)
+            files.flush(self.cut_metrics)
+        files.write_text(self.metrics, b"".join(kept).decode())
 
     def saved(self) -> list[Path]:
-        return sorted(self.checkpoints.glob("*.pt"))
+        return sorted(p for p in self.checkpoints.glob("*.pt") if OWN_CHECKPOINT.fullmatch(p.name))
 
     def stamp(self) -> list[int]:
         """Changes when a run starts, saves or ends here."""

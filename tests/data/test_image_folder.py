@@ -8,6 +8,7 @@ from PIL import Image
 
 from instep import Plan, Refused, evaluate, fit, load_config
 from instep.data.image_folder import image_folder
+from tests.helpers import scores_on
 
 COLOURS = {"=1+1": (0, 0, 220), "green": (0, 220, 0), "red": (220, 0, 0)}
 
@@ -174,10 +175,10 @@ def test_a_model_trained_on_folders_predicts_on_images_without_labels():
 
     assert len(next(done.batches())[0]) == 2
     save("a/red/one more.png")
-    with pytest.raises(Refused, match="has changed since training"):
-        evaluate(run)
+    assert evaluate(run).metrics == scores_on("test", run.metrics)
 
-    class_folders("other", 3, ["red"])
+    for number in range(3):
+        save(f"other/red/{number}.png", COLOURS["red"], (50, 50 + number))
     assert (
         evaluate(run, ["data.root=other"]).metrics.items()
         >= {"test/accuracy": 1, "test/samples": 3}.items()

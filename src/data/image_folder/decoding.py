@@ -1,9 +1,9 @@
-"""Decodes image files of any mode and size, and names the ones that cannot be read."""
+"""Decodes image files of any mode and size."""
 
-import hashlib
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -11,13 +11,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ...utils import files
-from ...utils.errors import Refused, RunFailed, first_few
-from ...utils.project import cache_folder
-from ..loaders import peeking
+from ...utils.errors import RunFailed
 from ..loaders.images import to_float
 
-_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 class ImageFiles(Dataset):
@@ -28,11 +25,12 @@ class ImageFiles(Dataset):
         labels: np.ndarray,
         shape: Sequence[int],
         augment: bool,
+        ranges: Mapping[str, Sequence[float]],
     ) -> None:
         # One array, not a list: forked workers would each end up with a copy of a list.
         self.root, self.paths, self.labels = root, np.array(paths), labels
         self.mode, self.size = "L" if shape[0] == 1 else "RGB", (shape[2], shape[1])
-        self.augment = augment
+        self.augment, self.ranges = augment, ranges
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -40,8 +38,8 @@ class ImageFiles(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path = self.root / self.paths[index]
         try:
-            image = _open(path, self.mode, self.size)
-        except _UNREADABLE as error:
+            image = _open(path, self.mode, self.size, self.ranges)
+        except UNREADABLE as error:
             raise RunFailed(f"{path} cannot be read as an image: {error}") from error
         # The largest part with the wanted proportions: in the middle, or smaller and anywhere.
         zoom, across, down, mirror = torch.rand(4).tolist() if self.augment else (0, 0.5, 0.5, 1)
@@ -55,46 +53,44 @@ class ImageFiles(Dataset):
         pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
         return to_float(pixels), int(self.labels[index])
 
+    def thumbnail(self, index: int) -> np.ndarray | None:
+        try:
+            image = _open(self.root / self.paths[index], "L", (8, 8), self.ranges)
+        except UNREADABLE:
+            return None
+        return np.asarray(image.resize((8, 8), Image.Resampling.BOX))
 
-def _open(path: Path, mode: str, size: tuple[int, int]) -> Image.Image:
+
+def _open(
+    path: Path, mode: str, size: tuple[int, int], ranges: Mapping[str, Sequence[float]]
+) -> Image.Image:
     with Image.open(path) as file:
         # A large JPEG decodes much faster at a part of its size.
         file.draft(None, (2 * max(size),) * 2)
         image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if depth := _depth(image):  # `convert` would clip these to black or white
+        black, white = ranges[depth]
+        shades = (np.nan_to_num(np.asarray(image, float), nan=black) - black) / (white - black)
+        image = Image.fromarray((shades.clip(0, 255 / 256) * 256).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)
 
 
-def check_readable(root: Path, paths: Sequence[str]) -> str:
-    """Decodes every image once, the first time that it sees a folder. Returns a fingerprint."""
-    try:
-        sizes = [(root / path).stat().st_size for path in paths]
-    except OSError as error:
-        raise Refused(
-            f"{error.filename} cannot be read: {error.strerror}. Replace or delete it."
-        ) from None
-    fingerprint = hashlib.sha256(ascii([paths, sizes]).encode()).hexdigest()[:16]
-    cache = cache_folder("checked_images")
+def _depth(image: Image.Image) -> str:
+    return {"I": "integer", "F": "float"}.get(image.mode[0], "")
 
-    def problem(path: str) -> str | None:
-        try:
-            _open(root / path, "L", (1, 1))
-        except _UNREADABLE:
-            return str(root / path)
-        return None
 
-    if not (cache / fingerprint).exists():
-        with files.one_at_a_time(cache), ThreadPoolExecutor() as pool:
-            unchecked = () if (cache / fingerprint).exists() else paths
-            bad = [path for path in pool.map(problem, unchecked) if path]
-            if len(bad) > peeking.allowed_unreadable():
-                raise Refused(
-                    f"These images cannot be read. Replace or delete them, or set "
-                    f"data.skip_unreadable={len(bad)}:{first_few(bad)}"
-                )
-            if not bad:
-                (cache / fingerprint).touch()
-    return fingerprint
+def inspect(file: BinaryIO) -> tuple[str, float, float]:
+    """Decodes an image. If it has more than 8 bits, returns their kind and its range of values."""
+    with Image.open(file) as image:
+        is_deep_colour = bool(re.search(r"RGBA?;16[BLN]", str(image.tile)))
+        image.draft(None, (2, 2))
+        upright = ImageOps.exif_transpose(image)
+    depth = "colour" if is_deep_colour else _depth(upright)
+    if not depth:
+        upright.convert("L")
+        return "", 0, 0
+    values = np.asarray(upright.convert("RGB") if is_deep_colour else upright)
+    values = values[np.isfinite(values)]
+    return (depth, float(values.min()), float(values.max())) if values.size else (depth, 0, 0)

@@ -7,6 +7,8 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from ...utils.errors import Refused
+from ...utils.logging.console import warn
+from ..loaders import context
 from .listing import SPLITS, Entry, images_under
 
 COLUMNS = {  # in order of preference
@@ -17,6 +19,9 @@ COLUMNS = {  # in order of preference
     "split": ("split", "subset", "set"),
 }  # fmt: skip
 HEADER_ROWS = 30  # a title and notes may stand above the header
+# Such as #N/A and #DIV/0!, in any language; a column that was too narrow; LibreOffice's.
+ERROR_VALUE = re.compile(r"#(N/[ADB]|NV|\S+[!?]|#{2,})|Err:\d+", re.IGNORECASE)
+NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "None", "none", "NULL", "null"}
 
 
 def from_table(root: Path, table: Path) -> list[Entry]:
@@ -28,14 +33,20 @@ def from_table(root: Path, table: Path) -> list[Entry]:
     except UnicodeError:
         raise Refused(f"{table} is not UTF-8 text. Save it as CSV UTF-8.") from None
     delimiter, first, columns = _find_header(table, lines)
-    files = _by_any_name(root)
+    images = images_under(root)
+    files = _by_any_name(root, list(images))
+    is_strict = not context.current().of_first_release
     entries: dict[str, Entry] = {}
-    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
-    header = next(reader)
-    for row in reader:
+    (_, header), *rows = _rows(table, lines, first, delimiter)
+    for numbers, row in rows:
         if not "".join(row).strip() or row == header:
             continue
-        where = f"{table}, line {first + reader.line_num}"
+        where = f"{table}, line {numbers[0] + 1}"
+        # A quoted cell may hold line breaks, but no rows.
+        for line in lines[numbers[0] + 1 : numbers[-1] + 1] if is_strict else ():
+            cell = "".join(line.split(delimiter)[columns["path"] :][:1])
+            if _key(cell.strip().strip('"'), root) in files:
+                raise _unclosed_quote(where)
         if "".join(row[len(header) :]).strip():
             raise Refused(
                 f"{where} has more cells than the header. Quote cells that hold {delimiter!r}."
@@ -43,6 +54,8 @@ def from_table(root: Path, table: Path) -> list[Entry]:
         cells = {name: "".join(row[place : place + 1]).strip() for name, place in columns.items()}
         matches = files.get(_key(cells["path"], root), [])
         matches = [path for path in matches if path == cells["path"]] or matches
+        matches = list(dict.fromkeys(images[path] for path in matches))
+        matches = matches or _through_a_link(root, cells["path"], files, images)
         if len(matches) != 1:
             either = " or ".join(matches[:2])
             problem = f"could be {either}" if matches else f"is no image in {root}"
@@ -50,12 +63,50 @@ def from_table(root: Path, table: Path) -> list[Entry]:
         if "split" in cells and cells["split"].lower() not in SPLITS:
             raise Refused(f"{where}: the split is {cells['split']!r}. Write train, val or test.")
         split = SPLITS.get(cells.get("split", "").lower())
-        entry = Entry(matches[0], cells.get("label") or None, split)
+        label = cells.get("label") or None
+        if label and is_strict and ERROR_VALUE.fullmatch(label):
+            if split != "test":
+                raise Refused(
+                    f"{where}: the label is {label}, a spreadsheet's error value. "
+                    "Correct or delete that row."
+                )
+            label = None
+        entry = Entry(matches[0], label, split)
         if entries.setdefault(entry.path, entry) != entry:
             raise Refused(f"{where}: {entry.path} is listed above with another label or split.")
     if not entries:
         raise Refused(f"{table} has a header but no rows.")
+    for label in sorted({entry.label or "" for entry in entries.values()} & NO_VALUE):
+        warn(f"{label} in {table} is taken as a class. If it means no label, delete those rows.")
     return list(entries.values())
+
+
+def _rows(table: Path, lines: list[str], first: int, delimiter: str) -> list[tuple[range, list]]:
+    """Each row from line `first` on, with the numbers of its lines."""
+    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
+    rows, start = [], first
+    try:
+        for row in reader:
+            rows.append((range(start, first + reader.line_num), row))
+            start = first + reader.line_num
+    except csv.Error:  # a cell without an end
+        raise _unclosed_quote(f"{table}, line {start + 1}") from None
+    return rows
+
+
+def _unclosed_quote(where: str) -> Refused:
+    return Refused(
+        f"{where} opens a quote that it does not close, so the next rows would be lost. "
+        "Delete the quote, or close it."
+    )
+
+
+def _through_a_link(
+    root: Path, name: str, files: dict[str, list[str]], images: dict[str, str]
+) -> list[str]:
+    """A row may name a file by way of a second link to its folder, which was not listed."""
+    named = files.get(_key(PurePosixPath(name).name, root), []) if (root / name).is_file() else []
+    return [images[path] for path in named if (root / path).samefile(root / name)][:1]
 
 
 def _find_header(table: Path, lines: list[str]) -> tuple[str, int, dict[str, int]]:
@@ -74,10 +125,9 @@ def _find_header(table: Path, lines: list[str]) -> tuple[str, int, dict[str, int
     raise Refused(f"{table} needs a header row with the columns `path` and `label`.")
 
 
-def _by_any_name(root: Path) -> dict[str, list[str]]:
+def _by_any_name(root: Path, paths: list[str]) -> dict[str, list[str]]:
     """Tables name a file by its path or by its name alone, often without the extension."""
     files: dict[str, list[str]] = defaultdict(list)
-    paths = images_under(root)
     for path in paths:
         files[_key(path, root)].append(path)
     exact = set(files)

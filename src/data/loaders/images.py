@@ -50,7 +50,7 @@ def on_device(
         return torch.tensor(source[0][rows]), torch.tensor(source[1][rows], dtype=torch.int64)
 
     train, val = parts
-    weights = splitting.class_weights(pool[1][train]) if balanced else None
+    weights = splitting.class_weights(pool[1], train) if balanced else None
     splits = {
         "train": TensorSplit(
             *tensors(pool, train), augment=augment, convert=to_float, weights=weights

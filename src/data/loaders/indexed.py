@@ -48,7 +48,10 @@ class IndexedSplit(Split):
             yield size_of(batch, len(part)), batch
 
     def sample(self, index: int) -> Any:
-        return transformed(self.dataset[int(self.indices[index])], self.transform)
+        position = int(self.indices[index])
+        if position < 0:  # a gap: the file is gone, or the sample is left out
+            return None
+        return transformed(self.dataset[position], self.transform)
 
     def name(self, index: int) -> str:
         return f"Sample {self.paths[index] if self.paths else self.indices[index]}"

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...utils import seeding
 from ...utils.errors import Refused
+from . import context
 
 
 def cut(labels: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
@@ -32,6 +33,8 @@ def train_and_val(
 ) -> tuple[np.ndarray, np.ndarray]:
     if folds is None and fold:
         raise Refused(f"data.fold={fold} needs the number of folds too. Set data.folds.")
+    if folds and folds > len(labels) and context.current().stored:  # a few samples to evaluate
+        folds = None
     return cut(labels, fraction) if folds is None else fold_out(labels, folds, fold)
 
 
@@ -41,10 +44,10 @@ def _shuffled_classes(labels: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 
 
-def class_weights(labels: np.ndarray) -> np.ndarray:
-    """Sampling weights that make every class equally likely."""
-    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    return 1 / counts[classes]
+def class_weights(labels: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Sampling weights for `positions` that make every class equally likely."""
+    _, classes, counts = np.unique(labels[positions], return_inverse=True, return_counts=True)
+    return (positions >= 0) / counts[classes]  # a negative position is a sample that is gone
 
 
 def fingerprint(*arrays: np.ndarray) -> str:

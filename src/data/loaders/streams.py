@@ -45,7 +45,7 @@ class StreamSplit(Split):
                     parts = (range(share.start - first, share.stop - first) for share in shares)
                     yield [self._batch(drawn, part, step, seed, plan) for part in parts]
 
-        workers = self._workers(plan)
+        workers = self.workers(plan)
         loaded = load(_Generated(batches, plan.rank), None, plan, workers)
         try:
             wanted = islice(loaded, start % max(workers, 1), None)
@@ -84,9 +84,9 @@ class StreamSplit(Split):
                     batch = self._batch(drawn, range(len(drawn)), number, seed, plan)
                     yield size_of(batch, len(drawn)), batch
 
-        return load(_Generated(batches, plan.rank), None, plan, self._workers(plan))
+        return load(_Generated(batches, plan.rank), None, plan, self.workers(plan))
 
-    def _workers(self, plan: Plan) -> int:
+    def workers(self, plan: Plan) -> int:
         return plan.num_workers if self.sharded else min(plan.num_workers, 1)
 
     def _batch(

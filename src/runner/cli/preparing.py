@@ -7,9 +7,10 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
 from ...utils.errors import Refused
-from ...utils.run_folder import RunFolder, find_checkpoint
+from ...utils.rules import OnResume
+from ...utils.run_folder import LAST, RunFolder, find_checkpoint
 from .. import config as configs
-from ..config import Config, schema
+from ..config import PLAN_KEYS, Config, schema
 from ..config.composing import Composer, given
 from ..config.targets import check_targets
 from ..jobs.request import Request
@@ -23,26 +24,58 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
         if node.get("resume") is None:
             return node
         run = node.resume  # set in a YAML file
-    folder = RunFolder(Path(str(run)).expanduser().resolve())
-    if not (folder.config.is_file() and folder.record.is_file()):
-        raise Refused(f"resume={run} is not a run's folder. To start from weights, use init_from=.")
-    folder.check_format()
-    elsewhere = given(overrides, "run_dir")
-    if elsewhere is not None and Path(str(elsewhere)).resolve() != folder.path:
-        raise Refused("A resumed run stays in its folder. Drop run_dir=, or resume a copy.")
+    source = Path(str(run)).expanduser().resolve()
+    run_dir = given(overrides, "run_dir")
+    stored = _of_branch_point(source, run_dir) if source.is_file() else _of_run(source, run_dir)
     if any(each.key_or_group.startswith("vars.") for each in overrides):
         raise Refused(
             "A stored config is already resolved, so vars has no effect. Set the key itself."
         )
-    stored: Config = configs.read(folder.config) | {"run_dir": str(folder.path)}
     if find_rank_info() is not None:  # the job decides
         stored["trainer"] |= {"gpus": "auto", "nodes": "auto"}
     if "node_rank" in stored["launcher"]:  # what is stored is node 0's
         stored["launcher"]["node_rank"] = None
     others = [each for each in overrides if each.key_or_group != "resume"]
-    node = composer.on_top_of(stored, others)
-    node.resume = None
-    return node
+    return composer.on_top_of(stored, others)
+
+
+def _of_run(path: Path, run_dir: object) -> Config:
+    folder = RunFolder(path)
+    if not (folder.config.is_file() and folder.record.is_file()):
+        raise Refused(
+            f"resume={path} is not a run's folder. To start from weights, use init_from=."
+        )
+    folder.check_format()
+    if run_dir is not None and Path(str(run_dir)).resolve() != folder.path:
+        raise Refused(
+            "A resumed run stays in its folder. Drop run_dir=, or branch from one of its "
+            f"checkpoints: resume={folder.checkpoints / LAST}"
+        )
+    return configs.read(folder.config) | {"run_dir": str(folder.path), "resume": None}
+
+
+def _of_branch_point(path: Path, run_dir: object) -> Config:
+    """`resume` stays set, which tells the ranks where the new run starts."""
+    if run_dir is None or Path(str(run_dir)).resolve() == path.parent.parent:
+        raise Refused(
+            "resume=FILE starts a branch from that checkpoint, so it needs a new run_dir=. To "
+            "continue the run itself, name its folder: resume=RUN."
+        )
+    return _of_checkpoint(path) | {"resume": str(path)}
+
+
+def _of_checkpoint(path: Path) -> Config:
+    """Its config, with the place where its run last found the data."""
+    from ...utils import checkpoint_file  # these import torch
+    from ..jobs.existing_run import with_rule
+
+    stored, run = checkpoint_file.read(path)["config"], RunFolder(path.parent.parent)
+    if run.record.is_file() and run.config.is_file():
+        latest = configs.read(run.config)
+        is_its_run = not with_rule(configs.differences(stored, latest), OnResume.REFUSED)
+        if is_its_run:
+            stored["data"] |= {k: v for k, v in latest["data"].items() if k not in PLAN_KEYS}
+    return stored
 
 
 def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
@@ -50,9 +83,7 @@ def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> Dict
     if source is None:
         raise Refused("There is nothing to evaluate. Name a run or a checkpoint: ckpt=RUN_OR_FILE")
     path = find_checkpoint(Path(str(source)).expanduser().resolve())
-    from ...utils import checkpoint_file  # imports torch
-
-    stored = checkpoint_file.read(path)["config"]
+    stored = _of_checkpoint(path)
     own = Composer(composer.config_dir, "eval").compose([])
     # What only training needs may not even be importable here.
     stored |= {"launcher": {}, "callbacks": {}}
@@ -60,7 +91,7 @@ def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> Dict
         stored["logger"] = {}
     for key, value in configs.resolve(own).items():
         stored[key] = stored[key] | value if isinstance(value, dict) else value
-    stored |= {"ckpt": str(path), "init_from": None}
+    stored |= {"ckpt": str(path), "init_from": None, "resume": None}
     node = composer.on_top_of(stored, [each for each in overrides if each.key_or_group != "ckpt"])
     for key in ("batch_size", "eval_batch_size"):  # data= must not change the scores' batches
         if given(overrides, "data") and given(overrides, f"data.{key}") is None:

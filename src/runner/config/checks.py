@@ -166,7 +166,7 @@ def _check_paths(config: Config) -> None:
         if absent and not data.get("download"):
             hint = " To download into a new folder, create it first." if "mirror" in data else ""
             raise Refused(f"data.{name} {value} does not exist. Check the path.{hint}")
-    resuming = config["run_dir"] and RunFolder(config["run_dir"]).saved()
+    resuming = config["resume"] or (config["run_dir"] and RunFolder(config["run_dir"]).saved())
     if config["init_from"] and not resuming and "ckpt" not in config:
         find_checkpoint(config["init_from"])
 

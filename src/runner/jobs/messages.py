@@ -51,10 +51,8 @@ def opening(config: Config, ranks: str, built: Components) -> None:
         warn("There is no validation set, so the last checkpoint stands for the best.")
 
 
-def resuming(state: State, checkpoint: Path | None, changes: Changes) -> None:
-    if checkpoint is None:
-        warn("No whole checkpoint is left, so the run starts again from step 0.")
-    elif state.outcome:
+def resuming(state: State, checkpoint: Path, changes: Changes) -> None:
+    if state.outcome:
         more = "early_stop.patience" if state.outcome == "early_stopped" else "trainer.max_steps"
         say(f"Nothing to train: the run has {_ended(state.outcome)}. Raise {more} for more.")
     else:

@@ -36,13 +36,13 @@ def tried(config: Config, make: Callable[[], Components]) -> Components:
     trial = Trial(config, built.task, built.validator.evaluator)
     trial.look_for_state(built.validator.splits or test_splits(built.data))
     trial.check_monitors(_monitors(config, built), built.validator.splits)
-    on_rank_zero = trial.evaluator.on_rank_zero
+    found = vars(trial.evaluator)
     if trial.left_a_trace():
         del built, trial
         gc.collect()  # two models may not fit
         with muted():
             built = make()
-        built.validator.evaluator.on_rank_zero = on_rank_zero
+        vars(built.validator.evaluator).update(found)
     return built
 
 
@@ -82,37 +82,32 @@ class Trial:
         """If `evaluate` keeps anything of its batch, one rank has to see all batches."""
         if not splits or distributed.world_size() == 1:
             return
-        kept = distributed.on_rank_zero(
+        kept, grows = distributed.on_rank_zero(
             "trying a validation batch", lambda: self._kept_by_evaluate(next(iter(splits.values())))
         )
-        if kept and any(getattr(split, "sharded", False) for split in splits.values()):
+        if grows and any(getattr(split, "sharded", False) for split in splits.values()):
             raise Refused(
-                f"evaluate() changes {kept[0]}, so it must see every batch, but the stream divides "
-                "itself among the ranks. Return Rows instead, and work the metric out in score()."
+                f"evaluate() adds to {grows[0]}, so it must see every batch, but the stream "
+                "is sharded. Return Rows instead, and work the metric out in score()."
             )
-        if kept:
-            self.evaluator.on_rank_zero = True
-            warn(
-                f"evaluate() changes {kept[0]}, so rank 0 evaluates every batch itself. To use "
-                "all ranks, return Rows instead, and work the metric out in score()."
-            )
+        if kept or grows:
+            self.evaluator.take_on_rank_zero([*grows, *kept][0], splits.values())
 
-    def _kept_by_evaluate(self, split: Split) -> list[str]:
-        """A model may fill caches at first, so only its buffers and a second change count."""
+    def _kept_by_evaluate(self, split: Split) -> tuple[list[str], list[str]]:
+        """What one batch changes, apart from the model's caches; and what it changes again."""
         task, in_model = self.task, set(self.task.model.modules())
 
-        def state() -> dict[str, Any]:
+        def without_caches() -> dict[str, Any]:
             outside = python_state.digests((m for m in task.modules() if m not in in_model), None)
             buffers = weights.buffers_by_name(task).items()
             return outside | {name: python_state.digest(buffer) for name, buffer in buffers}
 
-        before = state()
+        before = without_caches()
         self._evaluate_one_batch(split)
-        if changed := python_state.changes(before, state()):
-            return changed
-        before = python_state.digests(in_model, None)
+        kept = python_state.changes(before, without_caches())
+        before = python_state.digests(task.modules(), None)
         self._evaluate_one_batch(split)
-        return python_state.changes(before, python_state.digests(in_model, None))
+        return kept, python_state.changes(before, python_state.digests(task.modules(), None))
 
     def check_monitors(self, monitors: Mapping[str, str], splits: Mapping[str, Split]) -> None:
         """Evaluates one batch of each set. Only a metric from `score` needs a whole validation."""
@@ -144,7 +139,7 @@ class Trial:
 def run_preflight(config: Config, *, for_search: bool = False) -> None:
     """Tries the set-up here on the CPU, before a queue or a sweep spends hours on it."""
     try:
-        data = build.training_data(config)
+        data = build.for_training(config, build.data(config))
         splits = validation_splits(data)
         if for_search and not splits:
             raise Refused("A search needs a validation set to compare its trials. Give it one.")

@@ -40,11 +40,14 @@ def _git(*arguments: str) -> str:
     return done.stdout.decode(errors="replace")
 
 
-def record_launch(folder: RunFolder, command: str, step: int, ranks: str) -> str:
+def record_launch(
+    folder: RunFolder, command: str, step: int, ranks: str, branch_point: str | None
+) -> str:
     """Adds this launch to run.json, and returns the run's id."""
     record: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "launches": []}
-    if folder.record.exists():
-        record |= json.loads(folder.record.read_text("utf-8"))
+    record |= folder.read_record()
+    if branch_point:
+        record.setdefault("branched_from", branch_point)
     code = code_state()
     diff = f"launch-{len(record['launches']) + 1}.diff" if code["diff"] else None
     if diff:

@@ -59,14 +59,18 @@ class Records:
         folder, self.begun = self.folder, True
 
         def write() -> None:
-            self.run_id = provenance.record_launch(folder, self.request.command, step, self.ranks)
-            configs.write(folder.config, self.config)
-            folder.rewind(step)
-            folder.error.unlink(missing_ok=True)
+            branch_point = self.config["resume"]
+            self.run_id = provenance.record_launch(
+                folder, self.request.command, step, self.ranks, branch_point
+            )
+            # Before the config: a finished run with a new config would pass for done.
             size = distributed.world_size()
             folder.update_summary(
                 status="running", reason=None, step=step, world_size=size, best=None, metrics={}
             )
+            configs.write(folder.config, self.config)
+            folder.rewind(step)
+            folder.error.unlink(missing_ok=True)
 
         distributed.on_rank_zero("recording the launch", write)
         open_log(folder.log)

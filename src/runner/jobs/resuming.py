@@ -1,49 +1,16 @@
-"""Continuing a run: whether its data is the same, and which checkpoint to trust."""
+"""Continuing a run, or branching from it: which checkpoint to trust."""
 
-import json
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 from ...engine.checkpoints import step_file
-from ...engine.data import Data
 from ...engine.state import State
 from ...utils import checkpoint_file, files
-from ...utils.errors import Refused
+from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
-from ...utils.rules import OnResume
-from ...utils.run_folder import LAST, RunFolder
-from .existing_run import Changes, another_experiment, with_rule
-
-
-def describe(data: Data) -> dict[str, Any]:
-    """What a checkpoint remembers of its data."""
-    sizes = {name: split.size for name, split in data.splits.items()}
-    info = json.loads(json.dumps(dict(data.info), default=_as_json))
-    return {"info": info, "sizes": sizes, "fingerprint": data.fingerprint}
-
-
-def _as_json(fact: Any) -> Any:
-    if not hasattr(fact, "tolist"):
-        raise Refused(
-            f"The data's info holds a {type(fact).__name__}, which a checkpoint cannot hold. "
-            "Use numbers, text, lists and dicts."
-        )
-    return fact.tolist()
-
-
-def check_data(folder: RunFolder, saved: Mapping[str, Any], data: Data, changes: Changes) -> None:
-    moved = with_rule(changes, OnResume.SAME_DATA)
-    now = describe(data)
-    same = (saved["sizes"], saved["fingerprint"]) == (now["sizes"], now["fingerprint"])
-    if moved and not (same and data.fingerprint):
-        raise another_experiment(folder, moved)
-    if not same:
-        raise Refused(
-            f"The data has changed since the run in {folder.path} was saved (sizes {saved['sizes']}"
-            f", now {now['sizes']}). Restore it, or start a new run with init_from=."
-        )
+from ...utils.run_folder import BEST, LAST, RunFolder
 
 
 @dataclass(frozen=True)
@@ -76,19 +43,42 @@ def survey(folder: RunFolder) -> Survey:
                 by_inode[inode] = None
         steps[path] = by_inode[inode]
     whole = {path: step for path, step in steps.items() if step is not None}
+    if steps and not whole:
+        raise Refused(
+            "Every checkpoint of this run is damaged: cut short or altered. Nothing was changed. "
+            "Restore one from a backup, or start again with another run_dir:"
+            + first_few([str(path) for path in steps])
+        )
     return Survey(whole, [path for path in steps if path not in whole])
+
+
+def survey_branch_point(path: Path) -> Survey:
+    """The checkpoint, and those that were its run's best at the time, if they are still there."""
+    saved = checkpoint_file.read(path)
+    steps = {path: saved["step"]}
+    for step in set(saved["kept"]) - {saved["step"]}:
+        for other in (path.with_name(step_file(step)), path.with_name(BEST)):
+            with suppress(OSError, Refused):
+                theirs = checkpoint_file.read(other)
+                scores = theirs["validations"].get(step)
+                if theirs["step"] == step and repr(scores) == repr(saved["validations"][step]):
+                    steps[other] = step
+                    break
+    return Survey(steps, damaged=[])
 
 
 def repair(folder: RunFolder, found: Survey, state: State) -> None:
     """Sets damaged files aside, and gives the best and the newest of the rest their names."""
     for path in found.damaged:
-        aside = path.replace(path.with_name(f"{path.name}.damaged"))
+        names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
+        aside = path.replace(next(name for name in names if not name.exists()))
         warn(f"{path} is damaged: cut short or altered. It was set aside as {aside.name}.")
     by_step = {step: path for path, step in found.steps.items()}
     if state.kept and state.kept[0] not in by_step:
         warn(f"The best checkpoint, of step {state.kept[0]}, is gone. A worse one may follow it.")
     state.keep_best_of(by_step)
-    names = {step_file(step): by_step[step] for step in state.kept} | {LAST: found.newest}
-    for name, source in names.items():
+    folder.checkpoints.mkdir(exist_ok=True)
+    sources = {LAST: found.newest} | {step_file(step): by_step[step] for step in state.kept}
+    for name, source in sources.items():
         if source is not None and not (folder.checkpoints / name).exists():
             files.link(source, folder.checkpoints / name)

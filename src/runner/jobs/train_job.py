@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from pathlib import Path
 
 from ...engine import loop, weights
 from ...engine.checkpoints import Checkpoints, best
@@ -10,11 +11,11 @@ from ...engine.data import test_splits
 from ...engine.stopping import StopDecision, StopSync
 from ...utils import activity, checkpoint_file, distributed, signals
 from ...utils.errors import Failure, Interrupted
-from ...utils.run_folder import DONE, LAST
+from ...utils.run_folder import DONE, LAST, RunFolder
 from .. import build
 from ..build import Components
 from ..config import schema
-from . import messages, resuming
+from . import messages, resuming, run_data
 from .existing_run import ExistingRun
 from .job import Job
 from .preflight import tried
@@ -55,34 +56,47 @@ class TrainJob(Job):
         activity.current.stacks = folder.live
 
         # Build everything, from the newest whole checkpoint if there is one.
-        found = distributed.on_rank_zero("reading checkpoints", lambda: resuming.survey(folder))
+        def survey() -> resuming.Survey:
+            if existing.branches:
+                return resuming.survey_branch_point(Path(config["resume"]))
+            return resuming.survey(folder)
+
+        found = distributed.on_rank_zero("reading checkpoints", survey)
         with activity.slow("building the data and the model"):
-            data = build.training_data(config)
             saved = None
             if found.newest:
                 saved = checkpoint_file.read(found.newest, verify=False)  # `survey` has done that
-                resuming.check_data(folder, saved["data"], data, existing.changes)
+                data, about_data = run_data.to_resume(config, saved, existing.changes)
+            else:
+                data, about_data = run_data.to_start(config)
+            data = build.for_training(config, data)
 
         def make() -> Components:
             with activity.slow("building the data and the model"):
                 return build.components(config, data, self.device, saved)
 
         built = tried(config, make)
-        description = {"config": config, "data": resuming.describe(data)}
+        description = {"config": config, "data": about_data}
         checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout)
 
         # Nothing can refuse the resume any more, so now the folder may change.
         state = built.state
+        logged_until = state.step - state.owes_validation
 
         def take_over() -> list[int]:
+            assert found.newest is not None
+            if existing.branches:
+                folder.rewind(logged_until, source=RunFolder(found.newest.parent.parent))
             resuming.repair(folder, found, state)
             checkpoints.tidy(state)
             messages.resuming(state, found.newest, existing.changes)
             return state.kept
 
-        if existing.resumable:
-            records.begin(state.step - state.owes_validation)
+        if saved:
+            records.begin(logged_until)
+            checkpoints.own_steps = {*saved["kept"], *saved.get("own_steps", ())}
             state.kept = distributed.on_rank_zero("tidying the run folder", take_over)
+            checkpoints.own_steps = set(state.kept)
         return built, checkpoints
 
     def _train(
@@ -130,8 +144,12 @@ class TrainJob(Job):
         path = folder.path / entry["path"] if entry else folder.checkpoints / LAST
         with signals.interruptible():  # all is saved, so a signal may end the test at once
             with activity.slow("loading the best checkpoint"):
-                weights.restore(built.task, checkpoint_file.read(path, verify=False))
-            scores = built.validator.evaluator.score_all(built.task, splits)
+                task, saved = built.task, checkpoint_file.read(path, verify=False)
+                if weights.misfits(task.state_dict(), weights.by_name(saved)):
+                    # Later steps have changed its form, as by adding a buffer.
+                    task = build.task(self.config, built.data.info, self.device, restoring=True)
+                weights.restore(task, saved)
+            scores = built.validator.evaluator.score_all(task, splits)
         assert scores is not None
         state.skipped.add([], scores.unreadable)
         records.loggers.log(state.step, scores.media)

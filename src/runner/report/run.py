@@ -78,12 +78,12 @@ class Run:
         import torch
 
         from ...engine.data import what_is_left
-        from ...utils import seeding
-        from .. import build
+        from ...utils import distributed, seeding
+        from .. import build, stored_data
 
         config = configs.resolve(self.config)
-        with seeding.preserved():
-            splits = build.data(config, self._checkpoint()["data"]["info"]).splits
+        with seeding.preserved(), distributed.alone():  # under torchrun, one rank may ask
+            splits = stored_data.with_own_splits(config, self._checkpoint()).data.splits
             if split not in splits:
                 raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
             plan = replace(build.single_process_plan(config, torch.device("cpu")), num_workers=0)

@@ -1,0 +1,133 @@
+"""Knows the data by its samples, and not by where it lies.
+
+A run keeps a `record` of which samples it had in which split. `compare` says how today's data
+relates to it, for a resume and an evaluation alike. docs/data.md has the rules that follow.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset, TensorDataset
+
+from ...engine.data import Data, Split
+from ..loaders.indexed import IndexedSplit
+from ..loaders.streams import StreamSplit
+from ..loaders.tensors import TensorSplit
+from .by_position import Positions
+from .source import MISSING, Match, Origin, Overlap, Source, from_source, packed, unpacked
+
+Record = Mapping[str, Any]
+
+
+def origin(data: Data, name: str) -> Origin | None:
+    """None for a split that only its own code can read, or that differs from rank to rank."""
+    split = data.splits[name]
+    if not hasattr(split, "origin"):
+        if isinstance(split, IndexedSplit):
+            samples: Any = Subset(split.dataset, split.indices)  # type: ignore[arg-type]
+        elif isinstance(split, TensorSplit):
+            samples = TensorDataset(*split.tensors)
+        elif isinstance(split, StreamSplit) and not split.sharded:
+            samples = split.stream
+        else:
+            return None
+        from_source(split, Positions(samples, fingerprint=data.fingerprint))
+    return vars(split)["origin"]
+
+
+def record(data: Data) -> Record | None:
+    """For each source: what it holds, and the positions of each split that is cut from it."""
+    cuts: dict[Source, dict[str, Any]] = {}
+    for name in sorted(data.splits.keys() - {"all"}, key=lambda name: (name != "train", name)):
+        if (found := origin(data, name)) is not None:
+            cuts.setdefault(found.source, {})[name] = found.positions
+        elif name == "train":
+            return None
+    sources = [
+        {
+            "kind": source.kind,
+            "described": source.describe(splits.get("train")),
+            "splits": {k: None if v is None else packed(v) for k, v in splits.items()},
+        }
+        for source, splits in cuts.items()
+    ]
+    return {"sources": sources}  # the training samples' source is the first
+
+
+def _positions(entry: Record, name: str) -> np.ndarray | None:
+    content = entry["splits"][name]
+    return None if content is None else unpacked(content)
+
+
+def _counterpart(entry: Record, data: Data) -> Source | None:
+    """Today's source in the place of a recorded one."""
+    names = [name for name in entry["splits"] if name in data.splits]
+    if "train" in entry["splits"] and "train" not in names:
+        names = list(data.splits)
+    found = origin(data, names[0]) if names else None
+    return found.source if found and found.source.kind == entry["kind"] else None
+
+
+def compare(stored: Record, data: Data) -> list[Match | None]:
+    """For each of the run's sources: how today's data holds it, or None if it does not."""
+    sources = [_counterpart(entry, data) for entry in stored["sources"]]
+    pairs = zip(sources, stored["sources"], strict=True)
+    return [source.match(entry["described"]) if source else None for source, entry in pairs]
+
+
+def own_splits(
+    stored: Record, data: Data, matches: list[Match | None], for_training: bool
+) -> dict[str, Split]:
+    """The run's own splits, as far as today's data holds their samples."""
+    splits = {}
+    for entry, match in zip(stored["sources"], matches, strict=True):
+        source = _counterpart(entry, data)
+        for name in entry["splits"] if match and source else ():
+            assert match and source
+            today = origin(data, name) if name in data.splits else None
+            if name in data.splits and (today is None or today.source is not source):
+                continue  # the user has named another dataset for it
+            positions = _positions(entry, name)
+            if positions is None and match.added:
+                positions = np.arange(entry["described"]["size"])
+            if positions is not None and match.moved_to is not None:
+                positions = match.moved_to[positions]
+                # Training keeps a gap for a missing sample, so that the order stays as it was.
+                positions = positions if for_training else positions[positions != MISSING]
+            cut_today: Any = today and today.positions
+            if today and (positions is None or np.array_equal(positions, cut_today)):
+                splits[name] = data.splits[name]
+            elif positions is not None:
+                splits[name] = source.cut(positions, training=name == "train")
+    return splits
+
+
+def overlap(stored: Record, data: Data, name: str, matches: list[Match | None]) -> Overlap:
+    """The run's training samples in a split that is not the run's own."""
+    entry, found = stored["sources"][0], origin(data, name)
+    if found is None or found.source.kind != entry["kind"]:
+        return Overlap(doubt="this kind of data cannot be compared with the run's")
+    trained = _positions(entry, "train")
+    match = matches[0] if found.source is _counterpart(entry, data) else None
+    match = match or found.source.match(entry["described"])
+    if match and found.source.select:  # the same samples, cut in another way or under another key
+        known = np.arange(entry["described"]["size"]) if trained is None else trained
+        result = Overlap((known if match.moved_to is None else match.moved_to[known]).tolist())
+    else:
+        result = found.source.search(entry["described"], trained)
+    if found.positions is not None and result.is_complete:
+        return replace(result, positions=np.intersect1d(result.positions, found.positions).tolist())
+    return result
+
+
+def without(data: Data, name: str, positions: list[int]) -> Split | None:
+    """A split without these samples of its source. None if it cannot be cut, or none is left."""
+    found, size = origin(data, name), data.splits[name].size
+    if found is None or found.source.select is None or size is None:
+        return None
+    own = np.arange(size) if found.positions is None else found.positions
+    left_out = np.isin(own, positions)
+    # With gaps, so that each prediction keeps its index.
+    return None if left_out.all() else found.source.cut(np.where(left_out, MISSING, own))

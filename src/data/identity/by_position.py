@@ -1,0 +1,178 @@
+"""Any `Dataset` is known by position, with some probed samples as its fingerprint.
+
+Every read gets the same seed, so augmentation from the global generators repeats itself. Each probe
+is read twice, and a field that differs even so is left out of every comparison.
+"""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from ...utils import seeding
+from . import probes
+from .source import Match, Overlap, Select, Source, few
+
+PROBES, LEAST_PROBES, PROBE_SECONDS = 256, 16, 2.0
+STREAM_PROBES = 32  # a stream is probed at its start
+SKETCHES = 16
+SEARCH_LIMIT, SEARCH_SECONDS = 200_000, 60.0
+NEARBY = 1000  # samples on each side of a changed probe, in which it may have moved
+
+
+@dataclass(frozen=True)
+class _Probe:
+    digests: dict[str, int]  # by field
+    lengths: dict[str, int]  # in bytes; 0 for a label or an index
+    sketch: list[float]
+
+
+class Positions(Source):
+    kind = "dataset"
+
+    def __init__(self, samples: Any, select: Select | None = None, fingerprint: str = "") -> None:
+        self.samples, self.select, self.fingerprint = samples, select, fingerprint
+        self.size = None if isinstance(samples, IterableDataset) else len(samples)
+
+    def _read(self, positions: Iterable[int]) -> Iterator[tuple[int, Any]]:
+        """Passes over samples that are None or unreadable. A stream is read from its start."""
+        seeding.seed_all("probe")
+        stream = iter(copy.copy(self.samples)) if self.size is None else None
+        for position in positions:
+            seeding.seed_all("probe")
+            try:
+                sample = self.samples[int(position)] if stream is None else next(stream)
+            except Exception:
+                if stream is not None:
+                    return
+                continue
+            if sample is not None:
+                yield int(position), sample
+
+    def _probe(self, positions: Iterable[int], seconds: float = np.inf) -> dict[int, _Probe]:
+        found: dict[int, _Probe] = {}
+        deadline = time.monotonic() + seconds
+        for position, sample in self._read(positions):
+            fields = probes.fields_of(sample)
+            contents = {name: probes.content(value) for name, value in fields.items()}
+            found[position] = _Probe(
+                {name: probes.digest(data) for name, data in contents.items()},
+                {n: 0 if probes.is_whole_number(fields[n]) else len(contents[n]) for n in fields},
+                probes.sketch(sample) if len(found) < SKETCHES else [],
+            )
+            if len(found) >= LEAST_PROBES and time.monotonic() > deadline:
+                break
+        return found
+
+    def _read_again(self, positions: list[int]) -> dict[int, _Probe]:
+        if self.size is None:
+            return self._probe(range(max(positions, default=-1) + 1))
+        return self._probe(position for position in positions if position < self.size)
+
+    def describe(self, trained: np.ndarray | None) -> dict[str, Any]:
+        if self.size is None:
+            wanted = list(range(STREAM_PROBES))
+        else:
+            # The last sample shows whether rows were only added at the end.
+            drawn = seeding.generator("probe").randint(max(self.size, 1), size=4 * PROBES)
+            if self.size <= 4 * PROBES:
+                drawn = seeding.generator("probe").permutation(self.size)
+            wanted = list(dict.fromkeys([self.size - 1, 0, *drawn.tolist()]))[
+                : min(PROBES, self.size)
+            ]
+        first = self._probe(wanted, PROBE_SECONDS / 2)
+        second = self._read_again(list(first))
+        names = dict.fromkeys(name for probe in first.values() for name in probe.digests)
+        digests = {name: _column(first, first, name) for name in names}
+        steady = {k: v for k, v in digests.items() if v == _column(second, first, k)}
+
+        # To search by, the largest field that tells samples apart.
+        lengths = {k: max(probe.lengths.get(k, 0) for probe in first.values()) for k in steady}
+        telling = [k for k, v in steady.items() if lengths[k] and len(set(v)) > 0.9 * len(v)]
+        return {
+            "size": self.size,
+            "fingerprint": self.fingerprint,
+            "positions": list(first),
+            "digests": steady,
+            "key": max(telling, key=lengths.__getitem__, default=None),
+            "sketches": np.array([probe.sketch for probe in first.values() if probe.sketch]),
+        }
+
+    def match(self, described: Mapping[str, Any]) -> Match | None:
+        size, positions, digests = described["size"], described["positions"], described["digests"]
+        if (size is None) != (self.size is None) or (self.size or 0) < (size or 0):
+            return None
+        if described["fingerprint"] and described["fingerprint"] != self.fingerprint:
+            return None
+        now, added = self._read_again(positions), (self.size or 0) - (size or 0)
+        changed = [
+            position
+            for number, position in enumerate(positions)
+            if position in now
+            if any(now[position].digests.get(k) != column[number] for k, column in digests.items())
+        ]
+        if added:
+            is_telling = any(len(set(column)) > 1 for column in digests.values())
+            has_only_grown = is_telling and now and not changed
+            return Match(added=added) if has_only_grown and self.select else None
+        if not changed:
+            return Match()
+        if few(len(changed), len(positions)):
+            if self._have_moved(changed, described):
+                return None
+            return Match(mended=[f"sample {position}" for position in sorted(changed)])
+
+        # Other hardware may round differently, and another transform may give other numbers.
+        old = described["sketches"]
+        sketched = [n for n in range(len(old)) if positions[n] in now and now[positions[n]].sketch]
+        old, new = old[sketched], np.array([now[positions[n]].sketch for n in sketched])
+        if not probes.look_alike(old, new) or self._have_moved(changed[:8], described):
+            return None
+        return Match(is_altered=not np.allclose(old, new, rtol=0, atol=old.std() / 100))
+
+    def _have_moved(self, changed: list[int], described: Mapping[str, Any]) -> bool:
+        """Whether a changed probe is found nearby: then rows have shifted, and none was mended."""
+        key, positions = described["key"], described["positions"]
+        if key is None:
+            return False
+        wanted = {described["digests"][key][positions.index(each)]: each for each in changed}
+        nearby = {p for each in changed for p in range(max(each - NEARBY, 0), each + NEARBY)}
+        near = sorted(p for p in nearby if self.size is None or p < self.size)
+        return any(wanted.get(found, p) != p for p, found in self._digests(near, key))
+
+    def _digests(self, positions: Iterable[int], key: str) -> Iterator[tuple[int, int]]:
+        deadline = time.monotonic() + SEARCH_SECONDS
+        self.was_cut_short = False
+        for position, sample in self._read(positions):
+            yield position, probes.digest(probes.content(probes.fields_of(sample).get(key)))
+            if time.monotonic() > deadline:
+                self.was_cut_short = True
+                return
+
+    def search(self, described: Mapping[str, Any], trained: np.ndarray | None) -> Overlap:
+        key, positions = described["key"], np.array(described["positions"], dtype=int)
+        if key is None:
+            return Overlap(doubt="the run's samples are random at each read, or too much alike")
+        column = np.array(described["digests"][key])
+        is_trained = np.ones(len(column), bool) if trained is None else np.isin(positions, trained)
+        wanted = set(column[is_trained].tolist())
+        has_all = is_trained.sum() == (described["size"] if trained is None else len(trained))
+        if not has_all:  # a sample that repeats, such as a blank one, may be in any data
+            wanted -= {each for each, times in Counter(column.tolist()).items() if times > 1}
+
+        found, last = [], -1
+        for last, each in self._digests(range(min(self.size or SEARCH_LIMIT, SEARCH_LIMIT)), key):
+            if each in wanted:
+                found.append(last)
+        is_through = not self.was_cut_short and max(self.size or 0, last + 2) <= SEARCH_LIMIT
+        doubt = "" if is_through else f"only its first {last + 1:,} samples were searched"
+        return Overlap(found, is_complete=has_all and is_through, doubt=doubt)
+
+
+def _column(found: Mapping[int, _Probe], positions: Iterable[int], name: str) -> list[int]:
+    return [found[each].digests.get(name, 0) if each in found else 0 for each in positions]

@@ -1,0 +1,101 @@
+"""The data of a new run, and of a resumed one, which is held to the run's own samples."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...data import identity
+from ...data.identity import sharding
+from ...data.identity.source import Match
+from ...engine.data import Data, Split
+from ...utils.errors import Refused, first_few
+from ...utils.logging.console import warn
+from ...utils.rules import OnResume
+from .. import build
+from ..config import Config
+from ..stored_data import CPU, Saved, look, sizes
+from .existing_run import Changes, another_experiment, with_rule
+
+
+def to_start(config: Config) -> tuple[Data, Mapping[str, Any]]:
+    """The data, and what a checkpoint remembers of it."""
+    data = build.data(config)
+    build.for_training(config, data)  # its refusals come before any sample is read
+    sharding.check(data.splits, build.plan(config, CPU))
+    about = {"info": _info(data), "sizes": sizes(data), "fingerprint": data.fingerprint}
+    return data, about | {"samples": look(config, lambda: identity.record(data))}
+
+
+def _info(data: Data) -> dict[str, Any]:
+    def as_list(fact: Any) -> Any:
+        if not hasattr(fact, "tolist"):
+            raise Refused(
+                f"The data's info holds a {type(fact).__name__}, which a checkpoint cannot hold. "
+                "Use numbers, text, lists and dicts."
+            )
+        return fact.tolist()
+
+    return json.loads(json.dumps(dict(data.info), default=as_list))
+
+
+def to_resume(config: Config, saved: Saved, changes: Changes) -> tuple[Data, Mapping[str, Any]]:
+    about, moved = saved["data"], with_rule(changes, OnResume.SAME_DATA)
+    data, record = build.data(config, about), about.get("samples")
+    sharding.check(data.splits, build.plan(config, CPU))
+    own: dict[str, Split] = {}
+    if record:
+        own = _own_splits(config, about, data)
+        # A split that the run never had might hold its training samples.
+        splits = {**data.splits, **own}
+        data = replace(data, splits={k: splits[k] for k in about["sizes"] if k in splits})
+
+    # What has no record is known by its size and the fingerprint alone.
+    then = {k: v for k, v in about["sizes"].items() if k not in own and k != "all"}
+    now = {k: v for k, v in sizes(data).items() if k not in own and k != "all"}
+    if config["trainer"]["overfit"]:  # the first release stored the size of that one batch
+        then = now
+    same = then == now and (not now or about["fingerprint"] == data.fingerprint)
+    if moved and not record and not (same and data.fingerprint):
+        raise another_experiment(Path(config["run_dir"]), moved)
+    if not same:
+        raise _changed(f"its sizes were {then}, and are {now}." if then != now else "its content.")
+    return data, about
+
+
+def _own_splits(config: Config, about: Mapping[str, Any], data: Data) -> dict[str, Split]:
+    record = about["samples"]
+    matches = look(config, lambda: identity.compare(record, data))
+    for entry, match in zip(record["sources"], matches, strict=True):
+        names = ", ".join(entry["splits"])
+        if match is None:
+            raise _changed(f"the samples for {names} are other ones, fewer, or in another order.")
+        if match.is_altered:
+            raise _changed(differences(match) or f"the samples for {names} have other values.")
+    for fact in ("classes", "vocabulary"):
+        then, now = about["info"].get(fact), _info(data).get(fact)
+        if then != now:
+            raise _changed(f"its {fact}, from {str(then)[:200]} to {str(now)[:200]}.")
+    for match in matches:
+        if match and (difference := differences(match)):
+            warn(f"The run goes on with its own samples.\n{difference}")
+    return identity.own_splits(record, data, matches, for_training=True)
+
+
+def _changed(difference: str) -> Refused:
+    return Refused(
+        f"The data has changed since the run was saved: {difference}\n"
+        "Restore it, or start a new run from these weights with init_from=."
+    )
+
+
+def differences(match: Match) -> str:
+    parts = []
+    if match.mended:
+        parts.append(f"Changed ({len(match.mended):,}):{first_few(match.mended, 5)}")
+    if match.missing:
+        parts.append(f"Missing ({len(match.missing):,}):{first_few(match.missing, 5)}")
+    if match.added:
+        parts.append(f"New, and left out: {match.added:,} samples.")
+    return "\n".join(parts)

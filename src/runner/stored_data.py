@@ -1,0 +1,87 @@
+"""Builds the data for a stored run's checkpoint, with the splits that the run itself had."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+
+from ..data import identity
+from ..data.identity.source import Match
+from ..data.loaders.peeking import peek
+from ..engine.data import Data
+from ..utils import distributed
+from ..utils.errors import Refused
+from ..utils.logging.console import muted, say
+from . import build
+from .config import PLAN_KEYS, Config
+
+T = TypeVar("T")
+Saved = Mapping[str, Any]  # a checkpoint
+CPU = torch.device("cpu")
+CUT_KEYS = ("val_fraction", "test_fraction", "folds", "fold")
+
+
+def look(config: Config, function: Callable[[], T]) -> T:
+    """Reads samples on rank 0, in a way that leaves no trace, and tells all ranks the result."""
+    plan = build.single_process_plan(config, CPU)
+    if distributed.groups.alone:
+        return peek(function, plan)
+    return distributed.on_rank_zero("looking at the data", lambda: peek(function, plan))
+
+
+def sizes(data: Data) -> dict[str, int | None]:
+    return {name: split.size for name, split in data.splits.items()}
+
+
+@dataclass(frozen=True)
+class Compared:
+    data: Data  # with the run's own splits, wherever it holds their samples
+    own: set[str]  # their names
+    record: identity.Record | None = None
+    matches: list[Match | None] = field(default_factory=list)
+
+
+def with_own_splits(config: Config, saved: Saved) -> Compared:
+    about, stored = saved["data"], saved["config"]["data"]
+    data = build.data(config, about, evaluating=True)
+    is_same = bool(data.fingerprint) and data.fingerprint == about["fingerprint"]
+    cut = {key: stored[key] for key in CUT_KEYS if key in stored and key in config["data"]}
+    if is_same and any(config["data"][key] != value for key, value in cut.items()):
+        say("This is the run's data, so it is cut as in the run.")
+        with muted():
+            data = build.data(config | {"data": config["data"] | cut}, about, evaluating=True)
+    _check_classes(about["info"], data.info)
+
+    record = about.get("samples") or _record_of_old_run(config, saved)
+    if not record:
+        return Compared(data, own=set())
+    matches = look(config, lambda: identity.compare(record, data))
+    own = identity.own_splits(record, data, matches, for_training=False)
+    return Compared(replace(data, splits={**data.splits, **own}), set(own), record, matches)
+
+
+def _record_of_old_run(config: Config, saved: Saved) -> identity.Record | None:
+    """The first release kept no record. One can be made, if the run's data is still in place."""
+    about, then, now = saved["data"], saved["config"]["data"], config["data"]
+    if "samples" in about or all(now.get(k) == then.get(k) for k in {*then, *now} - {*PLAN_KEYS}):
+        return None
+
+    def make() -> identity.Record | None:
+        with suppress(Exception), muted():
+            data = build.data(saved["config"] | {"data": then | {"num_workers": 0}}, about)
+            if (sizes(data), data.fingerprint) == (about["sizes"], about["fingerprint"]):
+                return identity.record(data)
+        return None
+
+    return look(config, make)
+
+
+def _check_classes(trained: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for fact in ("input_shape", "classes", "vocabulary"):
+        if fact in trained and fact in given and list(trained[fact]) != list(given[fact]):
+            raise Refused(
+                f"This data does not fit the checkpoint: its {fact} is {str(given[fact])[:200]}, "
+                f"and the model was trained on {str(trained[fact])[:200]}."
+            )
