@@ -23,7 +23,7 @@ from ..utils.logging import wandb_calls
 from ..utils.logging.console import say
 from ..utils.metrics import Mean, Metrics, Sum
 from ..utils.torch_private import tree_flatten, tree_unflatten
-from . import python_state
+from . import metric_objects, python_state
 from .config import TrainerConfig
 from .data import Batch, Plan
 from .optimizers import is_capturable, parts
@@ -79,7 +79,7 @@ class GraphedStep:
         yield
         after = python_digests(self.task, self.optimizers, self.device)
         # A step that changed a metric object would not be a graph, so this one uses none.
-        metrics = {type(each).__name__ for each in python_state.metric_objects(self.task).values()}
+        metrics = {type(each).__name__ for each in metric_objects.of(self.task).values()}
         changed = python_state.changes(before, after)
         if changed := [name for name in changed if name.partition(".")[0] not in metrics]:
             self.give_up(f"{who} changed {changed[0]} in Python")

@@ -1,10 +1,8 @@
 """Synced evaluation: every sample counts once, and every rank gets the same numbers."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +12,7 @@ from ..utils.errors import RunFailed
 from ..utils.logging.console import warn
 from ..utils.logging.media import Media
 from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum
-from . import python_state, rows
+from . import metric_objects, python_state, rows
 from .data import Incomplete, Plan, Split
 from .modes import eval_mode
 from .precision import autocast
@@ -97,7 +95,7 @@ class Evaluator:
         self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool] = bool
     ) -> Scores | None:
         """Scores `split`, or returns None if any rank was asked to stop before it was through."""
-        fed_in_training = set(_updated_metric_objects(task)) - self.fed_in_evaluation
+        fed_in_training = metric_objects.updated(task) - self.fed_in_evaluation
         with eval_mode(task):
             if self.plan.world_size == 1 or self.on_rank_zero:
                 whole = replace(self.plan, world_size=1)
@@ -105,10 +103,10 @@ class Evaluator:
                 if self.plan.rank == 0:
                     share = self._evaluate_batches(task, split, name, whole, wants_stop)
             else:
-                before = _kept_in_python(task)
+                before = metric_objects.kept_in_python(task)
                 share = self._evaluate_batches(task, split, name, self.plan, wants_stop)
                 self._catch_up_if_needed(task, split, name, before)
-                self.fed_in_evaluation = set(_updated_metric_objects(task)) - fed_in_training
+                self.fed_in_evaluation = metric_objects.updated(task) - fed_in_training
 
             # The ranks add up their means, and send their rows to rank 0.
             own = share.stopped, share.samples, share.unreadable, fed_in_training
@@ -127,7 +125,7 @@ class Evaluator:
 
             def score() -> dict[str, float]:
                 seeding.seed_all("score", self.plan.seed, device=self.plan.device)
-                with _not_computing(task, {each for names in updated[1:] for each in names}):
+                with metric_objects.not_computing(task, set().union(*updated[1:])):
                     numbers, own_media = numbers_and_media(task.score(columns), name, "score()")
                 media.update(own_media)
                 return numbers
@@ -143,7 +141,7 @@ class Evaluator:
 
         Rank 0 then evaluates the other ranks' batches too. Next time, it takes them all at once.
         """
-        own = python_state.changes(before, _kept_in_python(task))
+        own = python_state.changes(before, metric_objects.kept_in_python(task))
         kept = [each for names in distributed.all_gather_object(own)[1:] for each in names]
         if not kept or not self.take_on_rank_zero(kept[0], [split]):
             return
@@ -209,35 +207,6 @@ def sort_outputs(outputs: Outputs, piece: Piece) -> Metrics:
         else:
             raise RunFailed(f"evaluate() must give {key!r} as a Mean, a Sum or Rows.")
     return metrics
-
-
-def _kept_in_python(task: Task) -> dict[str, Any]:
-    """Of the task itself, and of its parts without weights. Models are left out, for speed."""
-    parts = [part for part in task.children() if next(part.parameters(), None) is None]
-    return python_state.digests([task, *(each for part in parts for each in part.modules())], None)
-
-
-def _updated_metric_objects(task: Task) -> list[str]:
-    """The torchmetrics objects that hold samples of this rank."""
-    return [name for name, each in python_state.metric_objects(task).items() if each.update_called]
-
-
-@contextmanager
-def _not_computing(task: Task, names: set[str]) -> Iterator[None]:
-    """These metric objects hold samples on other ranks too, so rank 0's value would be wrong."""
-
-    def refuse(name: str) -> NoReturn:
-        raise RunFailed(
-            f"score() computes the metric {name}, but each rank has updated its own copy of it, "
-            "with its own samples. In loss(), return a Mean or a Sum instead."
-        )
-
-    with ExitStack() as undo:
-        for name in names:
-            metric = python_state.metric_objects(task)[name]
-            undo.callback(setattr, metric, "compute", metric.compute)
-            metric.compute = partial(refuse, name)
-        yield
 
 
 def numbers_and_media(

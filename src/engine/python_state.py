@@ -77,16 +77,6 @@ def has_extra_state(module: nn.Module) -> bool:
     return type(module).get_extra_state is not nn.Module.get_extra_state
 
 
-def metric_objects(task: nn.Module) -> dict[str, Any]:
-    """By name: the torchmetrics objects among the submodules, and in plain lists and dicts."""
-    found = dict(task.named_modules())
-    for name, value in torch_private.own_values(task).items():
-        for number, leaf in enumerate(torch_private.tree_leaves(value)):
-            if isinstance(leaf, nn.Module):
-                found |= leaf.named_modules(prefix=f"{name}[{number}]")
-    return {name: module for name, module in found.items() if hasattr(module, "update_called")}
-
-
 class UnsavedState:
     """What these modules keep outside their state dicts."""
 

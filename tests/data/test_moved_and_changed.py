@@ -134,6 +134,22 @@ def test_training_files_alone_are_refused_unless_they_have_no_labels(splits):
     assert len(scored("data.root=flat")) == 5
 
 
+def test_a_test_file_that_was_overwritten_with_a_training_file_is_not_scored(splits):
+    shutil.copy(f"photos/{splits['train'][0]}", f"photos/{splits['test'][0]}")
+    assert scored() == splits["test"][1:]
+
+
+@pytest.mark.parametrize("had_one", [False, True])
+def test_a_new_test_folder_beside_the_training_files_is_what_gets_scored(had_one):
+    photos.make("photos/train")
+    if had_one:
+        photos.make("photos/test", each=2, seed=1)
+    learn()
+    shutil.rmtree("photos/test", ignore_errors=True)
+    photos.make("photos/test", each=4, seed=2, first=100)
+    assert scored() == [f"test/{name}/{n}.bmp" for name in ("ant", "bee") for n in range(100, 104)]
+
+
 def test_a_table_that_moves_training_files_into_test_changes_no_score(splits):
     def all_for_testing(rows):
         return [f"{row},test" for row in rows]

@@ -89,6 +89,8 @@ def own_splits(
             today = origin(data, name) if name in data.splits else None
             if name in data.splits and (today is None or today.source is not source):
                 continue  # the user has named another dataset for it
+            if today and not for_training and "all" not in data.splits and _is_new(today, match):
+                continue  # the user has put other files into test/, say
             positions = _positions(entry, name)
             if positions is None and match.added:
                 positions = np.arange(entry["described"]["size"])
@@ -102,6 +104,12 @@ def own_splits(
             elif positions is not None:
                 splits[name] = source.cut(positions, training=name == "train")
     return splits
+
+
+def _is_new(today: Origin, match: Match) -> bool:
+    if today.positions is None or match.moved_to is None:
+        return False
+    return not np.isin(today.positions, match.moved_to).any()
 
 
 def overlap(stored: Record, data: Data, name: str, matches: list[Match | None]) -> Overlap:

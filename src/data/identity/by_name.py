@@ -66,8 +66,9 @@ class Files(Source):
                 pair(old, free[digest].pop(0))
         namesakes = self._namesakes(names)
         if 2 * len(taken) >= len(names) or self._are_copies(namesakes, described):
+            known = set(digests)  # a file that was overwritten with another one is gone
             for old, new in namesakes.items():
-                pair(old, new)
+                pair(old, None if self.digests[new] in known else new)
         if 2 * len(taken) < len(names):
             return None
 

@@ -21,8 +21,12 @@ def choose(config: Config, saved: Saved) -> tuple[str, Split, list[str]]:
     if found.record:
         # Whatever is new comes first, so that old data is never scored in its place.
         has_run_data = found.matches[0] is not None
-        own = [name for name in names if name in found.own] if has_run_data else ["all"]
-        name = _first_present(data, [wish] if wish else [*new_sets, *own, *names])
+        replaced = [
+            n for n in names if n in found.record["sources"][0]["splits"].keys() - found.own
+        ]
+        own = [name for name in names if name in found.own]
+        defaults = [*replaced, *own] if has_run_data else ["all"]
+        name = _first_present(data, [wish] if wish else [*new_sets, *defaults, *names])
         _say_what_differs(found, name)
     else:
         name = _choose_without_record(config, saved, data, new_sets)
