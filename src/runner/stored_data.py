@@ -1,5 +1,6 @@
 """Builds the data for a stored run's checkpoint, with the splits that the run itself had."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from ..utils import distributed
 from ..utils.errors import Refused
 from ..utils.logging.console import muted, say
 from . import build
-from .config import PLAN_KEYS, Config
+from .config import PLAN_KEYS, Config, flatten
 
 T = TypeVar("T")
 Saved = Mapping[str, Any]  # a checkpoint
@@ -29,6 +30,19 @@ def look(config: Config, function: Callable[[], T]) -> T:
     if distributed.groups.alone:
         return peek(function, plan)
     return distributed.on_rank_zero("looking at the data", lambda: peek(function, plan))
+
+
+def in_place(config: Config, saved: Saved, of: str | None = None) -> set[str]:
+    """The datasets that are read from the paths of the run's dataset `of`, or else their own."""
+
+    def paths(section: Any) -> list[str]:
+        values = flatten(section).values() if isinstance(section, dict) else ()
+        return sorted(each for each in values if isinstance(each, str) and os.path.lexists(each))
+
+    now, then = config["data"], saved["config"]["data"]
+    return {
+        name for name in now if paths(now[name]) and paths(now[name]) == paths(then.get(of or name))
+    }
 
 
 def sizes(data: Data) -> dict[str, int | None]:
@@ -57,7 +71,7 @@ def with_own_splits(config: Config, saved: Saved) -> Compared:
     record = about.get("samples") or _record_of_old_run(config, saved)
     if not record:
         return Compared(data, own=set())
-    matches = look(config, lambda: identity.compare(record, data))
+    matches = look(config, lambda: identity.compare(record, data, in_place(config, saved)))
     own = identity.own_splits(record, data, matches, for_training=False)
     return Compared(replace(data, splits={**data.splits, **own}), set(own), record, matches)
 

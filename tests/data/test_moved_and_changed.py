@@ -150,6 +150,14 @@ def test_a_new_test_folder_beside_the_training_files_is_what_gets_scored(had_one
     assert scored() == [f"test/{name}/{n}.bmp" for name in ("ant", "bee") for n in range(100, 104)]
 
 
+def test_a_label_table_moves_with_its_images():
+    photos.table(photos.make("photos"))
+    learn("data.labels=labels.csv")
+    own = scored()
+    Path("photos").rename("moved")
+    assert scored("data.root=moved") == own and resume("data.root=moved").summary["step"] == 12
+
+
 def test_a_table_that_moves_training_files_into_test_changes_no_score(splits):
     def all_for_testing(rows):
         return [f"{row},test" for row in rows]
@@ -322,6 +330,59 @@ def test_a_search_that_is_cut_short_warns(monkeypatch, capsys):
     assert "not ruled out: only its first 50 samples" in capsys.readouterr().err
 
 
+class Prepared(Rowwise):
+    """As people prepare tables and images: every value depends on all rows, or on chance."""
+
+    def __init__(self, path, augment=False):
+        super().__init__(path)
+        self.inputs = (self.rows[:, :4] - self.rows[:, :4].mean(0)) / self.rows[:, :4].std(0)
+        self.augment, self.labels = augment, self.targets.tolist()
+
+    def __getitem__(self, index):
+        inputs = self.inputs[index] + 9 * torch.randn(4) * self.augment
+        return inputs, torch.tensor([float(index)]), self.labels[index]
+
+
+@pytest.mark.parametrize("path", ["rows.pt", "copy.pt"])
+def test_a_table_that_standardises_itself_may_grow(path):
+    on_rows(kind="Prepared")
+    own = targets()
+    torch.save(torch.cat([rows(200), rows(3, seed=1)]), path)
+    assert targets(f"data.train.path={path}") == own
+
+
+@pytest.mark.parametrize("part", [slice(1, None), slice(-1), slice(120)])
+def test_a_table_that_standardises_itself_is_not_new_once_it_has_shrunk(part):
+    on_rows(kind="Prepared")
+    torch.save(rows(200)[part], "rows.pt")
+    with pytest.raises(Refused, match="may be the training data in another form"):
+        targets()
+
+
+def test_turning_a_datasets_own_augmentation_off_keeps_the_splits():
+    on_rows(kind="Prepared", augment=True)
+    own, trained = targets(), targets("split=train")
+    assert targets("data.train.augment=false") == own
+    again = targets(*dataset("test", "rows.pt", "Prepared"))
+    assert len(again) == 200 - len(trained) and not set(again) & set(trained)
+
+
+def test_many_changed_labels_are_not_resumed(capsys):
+    on_rows(kind="Prepared")
+    torch.save(rows(200) * torch.tensor([1, 1, 1, 1, -1]), "rows.pt")
+    with pytest.raises(Refused, match="have other values"):
+        resume()
+    assert len(targets()) == 20 and "Their values differ" in capsys.readouterr().err
+
+
+def test_a_new_run_whose_test_set_holds_training_samples_gets_a_warning(capsys):
+    torch.save(rows(200)[:50], "part.pt")
+    torch.save(rows(50, seed=1), "apart.pt")
+    on_rows(*dataset("test", "part.pt"), *dataset("val", "apart.pt"))
+    warned = capsys.readouterr().err
+    assert "The test set holds training samples" in warned and "The val set" not in warned
+
+
 def test_a_stream_may_move_but_not_change_its_order():
     torch.save(rows(30, seed=1), "val.pt")
     stream = ["data.sharded=false", *dataset("val", "val.pt", "Streamed")]
@@ -350,6 +411,8 @@ def test_a_text_that_holds_the_training_text_is_not_new():
     run = fit(load_config([*settings, "logger=none", "run_dir=run"]))
     shutil.copy("old", "copy")
     assert evaluate(run, ["data=text", "data.root=copy"]).metrics == scores_on("val", run.metrics)
+    Path("mended").write_text(old[:100] + old[101:])
+    assert resume("data.root=mended", "trainer.max_steps=3").summary["step"] == 3
     assert evaluate(run, ["data.root=new"]).metrics["test/samples"] == 16
     with pytest.raises(Refused, match="has trained on"):
         evaluate(run, ["data.root=both"])

@@ -4,7 +4,7 @@ A run keeps a `record` of which samples it had in which split. `compare` says ho
 relates to it, for a resume and an evaluation alike. docs/data.md has the rules that follow.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -70,11 +70,16 @@ def _counterpart(entry: Record, data: Data) -> Source | None:
     return found.source if found and found.source.kind == entry["kind"] else None
 
 
-def compare(stored: Record, data: Data) -> list[Match | None]:
-    """For each of the run's sources: how today's data holds it, or None if it does not."""
-    sources = [_counterpart(entry, data) for entry in stored["sources"]]
-    pairs = zip(sources, stored["sources"], strict=True)
-    return [source.match(entry["described"]) if source else None for source, entry in pairs]
+def compare(stored: Record, data: Data, in_place: Container[str] = ()) -> list[Match | None]:
+    """For each of the run's sources: how today's data holds it, or None if it does not.
+
+    `in_place` names the splits whose dataset is read from the same paths as in the run.
+    """
+    matches = []
+    for entry in stored["sources"]:
+        source, name = _counterpart(entry, data), next(iter(entry["splits"]))
+        matches.append(source.match(entry["described"], name in in_place) if source else None)
+    return matches
 
 
 def own_splits(
@@ -112,14 +117,16 @@ def _is_new(today: Origin, match: Match) -> bool:
     return not np.isin(today.positions, match.moved_to).any()
 
 
-def overlap(stored: Record, data: Data, name: str, matches: list[Match | None]) -> Overlap:
+def overlap(
+    stored: Record, data: Data, name: str, matches: list[Match | None], in_place: bool
+) -> Overlap:
     """The run's training samples in a split that is not the run's own."""
     entry, found = stored["sources"][0], origin(data, name)
     if found is None or found.source.kind != entry["kind"]:
         return Overlap(doubt="this kind of data cannot be compared with the run's")
     trained = _positions(entry, "train")
     match = matches[0] if found.source is _counterpart(entry, data) else None
-    match = match or found.source.match(entry["described"])
+    match = match or found.source.match(entry["described"], in_place)
     if match and found.source.select:  # the same samples, cut in another way or under another key
         known = np.arange(entry["described"]["size"]) if trained is None else trained
         result = Overlap((known if match.moved_to is None else match.moved_to[known]).tolist())
@@ -128,6 +135,23 @@ def overlap(stored: Record, data: Data, name: str, matches: list[Match | None]) 
     if found.positions is not None and result.is_complete:
         return replace(result, positions=np.intersect1d(result.positions, found.positions).tolist())
     return result
+
+
+def shared_with_training(stored: Record) -> list[str]:
+    """The held-out datasets in which a probe equals a probe of the training samples."""
+    first, *others = stored["sources"]
+    key = first["described"].get("key")
+    if key is None:
+        return []
+    column, trained = first["described"]["digests"][key], _positions(first, "train")
+    is_trained = np.isin(first["described"]["positions"], trained) if trained is not None else True
+    known = set(np.array(column)[is_trained].flatten().tolist())
+    return [
+        name
+        for entry in others
+        for name in entry["splits"]
+        if known & set(entry["described"].get("digests", {}).get(key, ()))
+    ]
 
 
 def without(data: Data, name: str, positions: list[int]) -> Split | None:

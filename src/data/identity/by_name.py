@@ -42,7 +42,7 @@ class Files(Source):
     def _sketches(self, positions: Sequence[int]) -> np.ndarray:
         return np.array([probes.sketch([self.thumbnail(position)]) for position in positions])
 
-    def match(self, described: Mapping[str, Any]) -> Match | None:
+    def match(self, described: Mapping[str, Any], in_place: bool) -> Match | None:
         names, labels = _split(described["names"]), _split(described["labels"])
         digests = described["digests"].tolist()
         by_name = {name: position for position, name in enumerate(self.names)}

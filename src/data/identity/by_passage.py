@@ -8,7 +8,12 @@ import numpy as np
 from .source import Match, Overlap, Source, few
 
 PASSAGES, LENGTH = 256, 128  # in tokens
+SLACK = 16  # so many tokens may be added or deleted, as when typing errors are mended
 SEARCH_LIMIT = 2**27  # tokens
+
+
+def _starts(size: int) -> list[int]:
+    return np.unique(np.linspace(0, max(size - LENGTH, 0), PASSAGES).astype(int)).tolist()
 
 
 class Passages(Source):
@@ -17,23 +22,30 @@ class Passages(Source):
     def __init__(self, tokens: np.ndarray) -> None:
         self.tokens = tokens
 
-    def _passages(self) -> tuple[np.ndarray, np.ndarray]:
-        length = min(LENGTH, len(self.tokens))
-        starts = np.unique(np.linspace(0, len(self.tokens) - length, PASSAGES).astype(int))
-        return starts, np.array([self.tokens[start : start + length] for start in starts])
-
     def describe(self, trained: np.ndarray | None) -> dict[str, Any]:
-        return {"size": len(self.tokens), "passages": self._passages()[1]}
+        passages = [self.tokens[start : start + LENGTH] for start in _starts(len(self.tokens))]
+        return {"size": len(self.tokens), "passages": np.array(passages)}
 
-    def match(self, described: Mapping[str, Any]) -> Match | None:
-        if len(self.tokens) != described["size"]:
+    def match(self, described: Mapping[str, Any], in_place: bool) -> Match | None:
+        size, passages = described["size"], described["passages"]
+        if size == 0 or abs(len(self.tokens) - size) > SLACK:
             return None
-        starts, passages = self._passages()
-        differs = passages != described["passages"]
-        changed = np.unique((starts[:, None] + np.arange(differs.shape[1]))[differs])
-        if not few(len(changed), min(len(self.tokens), differs.size) // 10):
+        length = passages.shape[1]
+
+        def is_near(start: int, passage: np.ndarray) -> bool:
+            window = self.tokens[max(start - 2 * SLACK, 0) : start + length + 2 * SLACK]
+            return passage.tobytes() in window.tobytes()
+
+        starts = _starts(size)
+        changed = [s for s, each in zip(starts, passages, strict=True) if not is_near(s, each)]
+        # Passages of a short text overlap, so one typing error is in many of them.
+        stretches = {start // length for start in changed}
+        if len(changed) == len(starts) or not few(
+            len(stretches) - 1, min(size // length, PASSAGES)
+        ):
             return None
-        return Match(mended=[f"character {place}" for place in changed])
+        mended = [f"the text after character {length * each}" for each in sorted(stretches)]
+        return Match(mended=mended or ["the text's length"] * (len(self.tokens) != size))
 
     def search(self, described: Mapping[str, Any], trained: np.ndarray | None) -> Overlap:
         passages, text = described["passages"], self.tokens[:SEARCH_LIMIT].tobytes()

@@ -100,10 +100,11 @@ class Positions(Source):
             "positions": list(first),
             "digests": steady,
             "key": max(telling, key=lengths.__getitem__, default=None),
+            "labels": [name for name in steady if not lengths[name]],
             "sketches": np.array([probe.sketch for probe in first.values() if probe.sketch]),
         }
 
-    def match(self, described: Mapping[str, Any]) -> Match | None:
+    def match(self, described: Mapping[str, Any], in_place: bool) -> Match | None:
         size, positions, digests = described["size"], described["positions"], described["digests"]
         if (size is None) != (self.size is None) or (self.size or 0) < (size or 0):
             return None
@@ -116,24 +117,25 @@ class Positions(Source):
             if position in now
             if any(now[position].digests.get(k) != column[number] for k, column in digests.items())
         ]
-        if added:
-            is_telling = any(len(set(column)) > 1 for column in digests.values())
-            has_only_grown = is_telling and now and not changed
-            return Match(added=added) if has_only_grown and self.select else None
+        if added and not (self.select and now and _is_telling(digests.values())):
+            return None
         if not changed:
-            return Match()
+            doubt = "Only its size and its labels could be compared."
+            return Match(added=added, doubt="" if described["key"] or in_place else doubt)
         if few(len(changed), len(positions)):
-            if self._have_moved(changed, described):
+            if self._have_moved(changed, described) or (added and size - 1 in changed):
                 return None
-            return Match(mended=[f"sample {position}" for position in sorted(changed)])
+            return Match(mended=[f"sample {position}" for position in sorted(changed)], added=added)
 
         # Other hardware may round differently, and another transform may give other numbers.
-        old = described["sketches"]
-        sketched = [n for n in range(len(old)) if positions[n] in now and now[positions[n]].sketch]
-        old, new = old[sketched], np.array([now[positions[n]].sketch for n in sketched])
-        if not probes.look_alike(old, new) or self._have_moved(changed[:8], described):
+        has_same_labels, (old, new) = _same_labels(described, now), _sketches(described, now)
+        is_alike = probes.look_alike(old, new) or (in_place and not added and has_same_labels)
+        if not is_alike or self._have_moved(changed[:8], described):
             return None
-        return Match(is_altered=not np.allclose(old, new, rtol=0, atol=old.std() / 100))
+        is_close = len(old) > 0 and np.allclose(old, new, rtol=0, atol=old.std() / 100)
+        if is_close and has_same_labels is not False:
+            return Match(added=added, doubt="Its values have changed, at least in the last digits.")
+        return Match(added=added, is_altered=True)
 
     def _have_moved(self, changed: list[int], described: Mapping[str, Any]) -> bool:
         """Whether a changed probe is found nearby: then rows have shifted, and none was mended."""
@@ -171,7 +173,44 @@ class Positions(Source):
                 found.append(last)
         is_through = not self.was_cut_short and max(self.size or 0, last + 2) <= SEARCH_LIMIT
         doubt = "" if is_through else f"only its first {last + 1:,} samples were searched"
-        return Overlap(found, is_complete=has_all and is_through, doubt=doubt)
+        if described["size"] is None:
+            doubt = f"only the first {len(positions)} samples of the training stream are known"
+        is_similar = not found and self._is_similar(described)
+        return Overlap(found, has_all and is_through, doubt, is_similar)
+
+    def _is_similar(self, described: Mapping[str, Any]) -> bool:
+        """Normalising by the data's own mean changes every sample when one row is deleted."""
+        size = described["size"]
+        if not size or not self.size:
+            return False
+        now = self._read_again(described["positions"])
+        if probes.look_alike(*_sketches(described, now)):
+            return True
+        return size != self.size and abs(size - self.size) <= size / 10
+
+
+def _is_telling(columns: Iterable[list[int]]) -> bool:
+    return any(len(set(column)) > 1 for column in columns)
+
+
+def _same_labels(described: Mapping[str, Any], now: Mapping[int, _Probe]) -> bool | None:
+    """None if the samples have no labels to go by."""
+    columns = {name: described["digests"][name] for name in described["labels"]}
+    if not _is_telling(columns.values()):
+        return None
+    return all(
+        now[position].digests.get(name) == column[number]
+        for name, column in columns.items()
+        for number, position in enumerate(described["positions"])
+        if position in now
+    )
+
+
+def _sketches(described: Mapping[str, Any], now: Mapping[int, _Probe]) -> tuple[Any, Any]:
+    """The old and the new ones, of the probes that have both."""
+    old, positions = described["sketches"], described["positions"]
+    both = [n for n in range(len(old)) if positions[n] in now and now[positions[n]].sketch]
+    return old[both], np.array([now[positions[n]].sketch for n in both])
 
 
 def _column(found: Mapping[int, _Probe], positions: Iterable[int], name: str) -> list[int]:

@@ -23,6 +23,7 @@ class Match:
     missing: list[str] = field(default_factory=list)
     added: int = 0
     is_altered: bool = False  # too many are mended or missing for it to be the same data
+    doubt: str = ""  # why it may be other data after all
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Overlap:
     positions: list[int] = field(default_factory=list)
     is_complete: bool = True  # or there are more, and we cannot tell which
     doubt: str = ""  # why overlap is not ruled out
+    is_similar: bool = False  # no sample was found, but it may be the same data, prepared otherwise
 
 
 class Source(ABC):
@@ -43,8 +45,8 @@ class Source(ABC):
         """For the run's record. `trained` has the training samples' positions, if not all."""
 
     @abstractmethod
-    def match(self, described: Mapping[str, Any]) -> Match | None:
-        """None if this is other data."""
+    def match(self, described: Mapping[str, Any], in_place: bool) -> Match | None:
+        """None if this is other data. `in_place` says that it is read from the same paths."""
 
     @abstractmethod
     def search(self, described: Mapping[str, Any], trained: np.ndarray | None) -> Overlap:

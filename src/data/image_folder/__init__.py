@@ -66,17 +66,18 @@ def image_folder(
         split.paths = [paths[position] for position in positions]
         return split
 
+    # Runs of the first release know their data by this alone.
+    fingerprint = hashlib.sha256(ascii([paths, facts["size"].tolist()]).encode()).hexdigest()[:16]
+    fingerprint += splitting.fingerprint(targets[None])
     names = [classes[target] if target != NO_LABEL else "" for target in targets]
     source = Files(paths, names, facts["digest"], plain.thumbnail, select)
     parts = _parts(entries, targets, val_fraction, test_fraction, folds, fold)
-    if run.stored is None:
+    if run.stored is None or run.stored.get("fingerprint") == fingerprint:
         _warn_of_copies(parts, facts["digest"], paths)
     splits = {name: source.cut(positions, name == "train") for name, positions in parts.items()}
     info = {"input_shape": list(shape), "classes": list(classes), "num_classes": len(classes)}
     info |= {"pixel_ranges": ranges} if ranges else {}
-    # Runs of the first release know their data by this alone.
-    fingerprint = hashlib.sha256(ascii([paths, facts["size"].tolist()]).encode()).hexdigest()[:16]
-    return Data(splits, info, fingerprint + splitting.fingerprint(targets[None]))
+    return Data(splits, info, fingerprint)
 
 
 def _warn_of_copies(parts: dict[str, np.ndarray], digests: np.ndarray, paths: list[str]) -> None:

@@ -36,7 +36,16 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
     if "node_rank" in stored["launcher"]:  # what is stored is node 0's
         stored["launcher"]["node_rank"] = None
     others = [each for each in overrides if each.key_or_group != "resume"]
-    return composer.on_top_of(stored, others)
+    return _with_moved_table(composer.on_top_of(stored, others), stored)
+
+
+def _with_moved_table(node: DictConfig, stored: Config) -> DictConfig:
+    """A label table that lay among the images has moved with them."""
+    root, table = stored["data"].get("root"), stored["data"].get("labels")
+    lay_inside = isinstance(table, str) and root and Path(table).is_relative_to(root)
+    if lay_inside and node.data.get("labels") == table and not Path(table).exists():
+        node.data.labels = str(Path(table).relative_to(root))
+    return node
 
 
 def _of_run(path: Path, run_dir: object) -> Config:
@@ -96,7 +105,7 @@ def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> Dict
     for key in ("batch_size", "eval_batch_size"):  # data= must not change the scores' batches
         if given(overrides, "data") and given(overrides, f"data.{key}") is None:
             node.data[key] = stored["data"][key]
-    return node
+    return _with_moved_table(node, stored)
 
 
 def request(kind: str, config: Config, command: str, resume_command: str = "resume={}") -> Request:

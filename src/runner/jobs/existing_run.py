@@ -32,7 +32,7 @@ def inspect(folder: RunFolder, config: Config) -> ExistingRun:
     stamp = folder.stamp()
     if not folder.record.exists():
         ours = (folder.config, folder.metrics, folder.summary, folder.checkpoints, folder.log)
-        for path in ours:
+        for path in (*ours, folder.error, folder.path / "curves.png"):
             if path.exists():
                 raise Refused(f"{path} belongs to no training run. Choose another run_dir.")
     folder.check_format()

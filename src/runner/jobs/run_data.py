@@ -15,7 +15,7 @@ from ...utils.logging.console import warn
 from ...utils.rules import OnResume
 from .. import build
 from ..config import Config
-from ..stored_data import CPU, Saved, look, sizes
+from ..stored_data import CPU, Saved, in_place, look, sizes
 from .existing_run import Changes, another_experiment, with_rule
 
 
@@ -25,7 +25,10 @@ def to_start(config: Config) -> tuple[Data, Mapping[str, Any]]:
     build.for_training(config, data)  # its refusals come before any sample is read
     sharding.check(data.splits, build.plan(config, CPU))
     about = {"info": _info(data), "sizes": sizes(data), "fingerprint": data.fingerprint}
-    return data, about | {"samples": look(config, lambda: identity.record(data))}
+    record = look(config, lambda: identity.record(data))
+    for name in identity.shared_with_training(record) if record else ():
+        warn(f"The {name} set holds training samples, so its scores will be too good.")
+    return data, about | {"samples": record}
 
 
 def _info(data: Data) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def to_resume(config: Config, saved: Saved, changes: Changes) -> tuple[Data, Map
     sharding.check(data.splits, build.plan(config, CPU))
     own: dict[str, Split] = {}
     if record:
-        own = _own_splits(config, about, data)
+        own = _own_splits(config, saved, data)
         # A split that the run never had might hold its training samples.
         splits = {**data.splits, **own}
         data = replace(data, splits={k: splits[k] for k in about["sizes"] if k in splits})
@@ -64,15 +67,16 @@ def to_resume(config: Config, saved: Saved, changes: Changes) -> tuple[Data, Map
     return data, about
 
 
-def _own_splits(config: Config, about: Mapping[str, Any], data: Data) -> dict[str, Split]:
-    record = about["samples"]
-    matches = look(config, lambda: identity.compare(record, data))
+def _own_splits(config: Config, saved: Saved, data: Data) -> dict[str, Split]:
+    about, record = saved["data"], saved["data"]["samples"]
+    matches = look(config, lambda: identity.compare(record, data, in_place(config, saved)))
     for entry, match in zip(record["sources"], matches, strict=True):
         names = ", ".join(entry["splits"])
         if match is None:
             raise _changed(f"the samples for {names} are other ones, fewer, or in another order.")
         if match.is_altered:
-            raise _changed(differences(match) or f"the samples for {names} have other values.")
+            altered = f"the samples for {names} have other values."
+            raise _changed(differences(match) if match.mended or match.missing else altered)
     for fact in ("classes", "vocabulary"):
         then, now = about["info"].get(fact), _info(data).get(fact)
         if then != now:
@@ -98,4 +102,4 @@ def differences(match: Match) -> str:
         parts.append(f"Missing ({len(match.missing):,}):{first_few(match.missing, 5)}")
     if match.added:
         parts.append(f"New, and left out: {match.added:,} samples.")
-    return "\n".join(parts)
+    return "\n".join([*parts, match.doubt]).strip()

@@ -47,6 +47,14 @@ def test_files_that_the_run_did_not_write_are_neither_deleted_nor_read():
     assert not (folder / "step_00000010.pt").exists(), "its own are still tidied"
 
 
+@pytest.mark.parametrize("name", ["error.txt", "curves.png"])
+def test_a_new_run_does_not_take_a_folder_in_which_it_would_replace_a_file(name):
+    Path("run").mkdir()
+    Path("run", name).write_text("mine")
+    with pytest.raises(Refused, match="belongs to no training run"):
+        fit_tiny("run")
+
+
 def test_metrics_that_a_resume_cuts_are_kept():
     fit_tiny("run", "trainer.log_every=1")
     before = Path("run/metrics.jsonl").read_text().splitlines(keepends=True)
