@@ -13,7 +13,6 @@ from PIL import Image
 from instep import Plan, Refused, evaluate
 from instep.data.image_folder import decoding, image_folder
 from instep.data.loaders import context
-from instep.data.text import text
 from instep.utils.project import cache_folder
 from tests.data import photos
 
@@ -247,6 +246,8 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", [*DAMAGE, "it cannot be made"])
 def test_a_cache_that_is_half_gone_or_cannot_be_written_changes_no_result(damage, monkeypatch):
+    text = pytest.importorskip("instep.data.text").text  # a fork may leave it out
+
     def read():
         return files_of(), text("story").splits["all"].dataset.tokens.tolist()
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from instep import Mean, Phase, Plan, Rows, RunFailed, Sum, evaluate, gather, load_run
+from instep import Mean, Phase, Plan, Rows, RunFailed, Sum, evaluate, gather
 from instep.engine import optimizers
 from tests import curve, kit
 from tests.conformance import table
@@ -228,7 +228,7 @@ def test_a_rank_without_samples_cannot_gather_and_says_so(start):
 
 
 def test_predictions_keep_their_index_past_unreadable_samples(runs):
-    rows = evaluate(load_run(runs / "corrupt"), ["split=val", "trainer.gpus=1"]).predictions
+    rows = evaluate(runs / "corrupt", ["split=val", "trainer.gpus=1"]).predictions
     labels = Curve(23, seed=1).targets
     assert [int(row["index"]) for row in rows] == [n for n in range(23) if n not in (5, 17)]
     assert all(float(row["label"]) == labels[int(row["index"])] for row in rows)

@@ -13,6 +13,7 @@ from .. import config as configs
 from ..config import PLAN_KEYS, Config, schema
 from ..config.composing import Composer, given
 from ..config.targets import check_targets
+from ..jobs.existing_run import with_rule
 from ..jobs.request import Request
 from ..launch.rank_info import find_rank_info
 
@@ -75,8 +76,7 @@ def _of_branch_point(path: Path, run_dir: object) -> Config:
 
 def _of_checkpoint(path: Path) -> Config:
     """Its config, with the place where its run last found the data."""
-    from ...utils import checkpoint_file  # these import torch
-    from ..jobs.existing_run import with_rule
+    from ...utils import checkpoint_file  # imports torch
 
     stored, run = checkpoint_file.read(path)["config"], RunFolder(path.parent.parent)
     if run.record.is_file() and run.config.is_file():

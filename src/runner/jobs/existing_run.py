@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...utils import checkpoint_file
 from ...utils.errors import Refused
 from ...utils.metric_names import is_held_out
 from ...utils.rules import OnResume
@@ -41,7 +40,7 @@ def inspect(folder: RunFolder, config: Config) -> ExistingRun:
     if branch_point and folder.record.exists() and branched_from != branch_point:
         raise Refused(f"{folder.path} holds another run. A branch needs a new run_dir.")
     if branch_point and not folder.saved():
-        stored = checkpoint_file.read(Path(branch_point), verify=False)["config"]
+        stored = _config_in(Path(branch_point))
         # Another seed gives other batches from here on, which may avoid a loss spike.
         changes = _allowed_changes(Path(branch_point), stored | {"seed": config["seed"]}, config)
         return ExistingRun(stamp, resumable=True, changes=changes, branches=True)
@@ -58,10 +57,16 @@ def inspect(folder: RunFolder, config: Config) -> ExistingRun:
     return ExistingRun(stamp, True, done and not _is_longer_than_trained(folder, config), changes)
 
 
+def _config_in(checkpoint: Path) -> Config:
+    from ...utils import checkpoint_file  # imports torch, for which a misspelt key must not wait
+
+    return checkpoint_file.read(checkpoint, verify=False)["config"]
+
+
 def _is_longer_than_trained(folder: RunFolder, config: Config) -> bool:
     """config.yaml may be ahead of the run: edited by hand, or written just before a kill."""
     try:
-        trained = checkpoint_file.read(folder.checkpoints / LAST, verify=False)["config"]
+        trained = _config_in(folder.checkpoints / LAST)
     except (OSError, Refused):
         return False
     return bool(with_rule(configs.differences(trained, config), OnResume.EXTENDS))
