@@ -116,6 +116,15 @@ class Command:
         self.process.wait()
 
 
+def experiments(settings):
+    """The overrides of each of these experiments, except those that a fork has left out."""
+    return {
+        name: [f"experiment={name}", *extra]
+        for name, extra in settings.items()
+        if (ROOT / "conf" / "experiment" / f"{name}.yaml").exists()
+    }
+
+
 def fit_tiny(folder, *overrides):
     return fit(load_config(["experiment=tiny", f"run_dir={folder}", *overrides], CONF))
 

@@ -108,6 +108,11 @@ class Data:
     fingerprint: str = ""  # tells this data from other data, when a run is resumed
 
 
+def is_sharded(split: Split) -> bool:
+    """Such a stream divides itself among the ranks, so no rank can read all of it."""
+    return getattr(split, "sharded", False)
+
+
 def validation_splits(data: Data) -> dict[str, Split]:
     return {name: split for name, split in data.splits.items() if is_validation(name)}
 

@@ -13,7 +13,7 @@ from ..utils.logging.console import warn
 from ..utils.logging.media import Media
 from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum
 from . import metric_objects, python_state, rows
-from .data import Incomplete, Plan, Split
+from .data import Incomplete, Plan, Split, is_sharded
 from .modes import eval_mode
 from .precision import autocast
 from .python_state import UnsavedState
@@ -150,7 +150,7 @@ class Evaluator:
 
     def take_on_rank_zero(self, kept: str, splits: Iterable[Split]) -> bool:
         """For a task whose `evaluate` changes `kept`. False if rank 0 cannot read all batches."""
-        self.on_rank_zero = not any(getattr(split, "sharded", False) for split in splits)
+        self.on_rank_zero = not any(map(is_sharded, splits))
         result = "rank 0 evaluates every batch itself"
         if not self.on_rank_zero:
             result = "with a sharded stream, score() sees only rank 0's part of it"

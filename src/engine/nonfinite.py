@@ -17,7 +17,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW
 from ..utils import distributed, torch_private
 from ..utils.metrics import SKIPPED, Metrics, Sum
 from . import optimizers, python_state
-from .task import Task
+from .task import Task, has_after_step
 from .weights import values_of
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class NonFiniteGuard:
         self.bad.zero_()
         self.attributes = dict(self._tensor_attributes())
         tensors = [*self.loss_scales, *torch_private.tree_leaves(list(self.attributes.values()))]
-        if type(self.task).after_step is not Task.after_step:  # it may keep a moving average
+        if has_after_step(self.task):  # it may keep a moving average
             tensors += self.task.parameters()
         self.backups: list[Callable[[], None]] = []
         for module in filter(python_state.has_extra_state, self.task.modules()):

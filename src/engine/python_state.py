@@ -14,7 +14,11 @@ from ..utils import torch_private
 from ..utils.logging.console import warn
 
 
-def digests(modules: Iterable[nn.Module], device: torch.device | None) -> dict[str, list[str]]:
+def digests(
+    modules: Iterable[nn.Module],
+    device: torch.device | None,
+    values_of: Callable[[nn.Module], dict[str, Any]] = torch_private.attributes,
+) -> dict[str, list[str]]:
     """By `Class.attribute`: values that change when the attribute, or anything inside it, does.
 
     Changes in place to tensors on `device` do not count. With None, a tensor's content counts.
@@ -22,7 +26,7 @@ def digests(modules: Iterable[nn.Module], device: torch.device | None) -> dict[s
     found, listed = defaultdict(list), list(modules)
     known = {id(part) for module in listed for part in module.modules()}
     for module in listed:
-        for name, value in torch_private.attributes(module).items():
+        for name, value in values_of(module).items():
             found[f"{type(module).__name__}.{name}"].append(digest(value, device, known))
     return found
 
@@ -82,24 +86,22 @@ class UnsavedState:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.modules = modules
-        self.before = self._digests()
+        self.before = digests(modules, None, _unsaved_values)
 
     def warn_of_changes(self, who: str, on_ranks: str) -> None:
-        if changed := changes(self.before, self._digests()):
+        if changed := changes(self.before, digests(self.modules, None, _unsaved_values)):
             warn(
                 f"{who} changes {', '.join(changed[:3])} in Python. {on_ranks}, and a resumed run "
                 "starts it anew. If training depends on it, keep it in a buffer."
             )
 
-    def _digests(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        known = {id(part) for module in self.modules for part in module.modules()}
-        for module in self.modules:
-            if has_extra_state(module):
-                continue
-            saved = {*torch_private.persistent_buffers(module), "steps_done"}
-            for name, value in torch_private.own_values(module).items():
-                derived = isinstance(value, Tensor) and value.requires_grad  # anew in each step
-                if not (name in saved or derived or getattr(type(module), name, None) is value):
-                    found[f"{type(module).__name__}.{name}"].append(digest(value, None, known))
-        return found
+
+def _unsaved_values(module: nn.Module) -> dict[str, Any]:
+    if has_extra_state(module):
+        return {}
+    saved, unsaved = {*torch_private.persistent_buffers(module), "steps_done"}, {}
+    for name, value in torch_private.own_values(module).items():
+        derived = isinstance(value, Tensor) and value.requires_grad  # anew in each step
+        if not (name in saved or derived or getattr(type(module), name, None) is value):
+            unsaved[name] = value
+    return unsaved

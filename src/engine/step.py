@@ -27,7 +27,7 @@ from .optimizers.rates import LearningRate
 from .optimizers.state import OptimizerState
 from .parallel import Strategy
 from .step_checks import StepChecks
-from .task import Phase, Task
+from .task import Phase, Task, has_after_step
 
 
 class PhaseStep:
@@ -171,8 +171,7 @@ class TrainStep:
 
     def _seed_after_step(self) -> None:
         """If `after_step` changes the weights at random, all ranks must draw the same."""
-        has_own = type(self.task).after_step is not Task.after_step
-        if has_own and self.plan.world_size > 1 and self.graph is None:
+        if self.plan.world_size > 1 and self.graph is None and has_after_step(self.task):
             seeding.seed_all("after step", self.plan.seed, self.steps_done, device=self.plan.device)
 
     def set_rates(self, steps_done: int) -> None:

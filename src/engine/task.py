@@ -74,6 +74,10 @@ class Task(nn.Module):
         return self.model
 
 
+def has_after_step(task: Task) -> bool:
+    return type(task).after_step is not Task.after_step
+
+
 def measure(loss: Callable[[Batch], Loss], batch: Batch) -> tuple[Mean, Metrics]:
     """Calls a loss function. Returns the loss itself, and all that it gave, to be logged."""
     given = Mean(torch.zeros(()), 0) if batch is NoSamples else loss(batch)

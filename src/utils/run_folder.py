@@ -38,6 +38,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.log = self.path / "log.txt"
         self.error = self.path / "error.txt"
+        self.curves = self.path / "curves.png"
         self.predictions = self.path / "predictions.csv"  # of an evaluation
         self.checkpoints = self.path / "checkpoints"
         self.live = self.path / ".live"  # exists while ranks are at work

@@ -19,6 +19,7 @@ from tests.helpers import (
     assert_same_bits,
     assert_same_run,
     checkpoint,
+    experiments,
     free_port,
     largest_gap,
     scores_on,
@@ -70,11 +71,7 @@ EXAMPLES = {
     "retrieval": [],
     "shakespeare": [f"data.root={ROOT / 'LICENSE'}", "model.dropout=0.1", "task.sample_length=5"],
 }
-WORK |= {
-    name: [f"experiment={name}", *extra]
-    for name, extra in EXAMPLES.items()
-    if (ROOT / "conf" / "experiment" / f"{name}.yaml").exists()
-}
+WORK |= experiments(EXAMPLES)
 
 
 class Pictures(torch.utils.data.Dataset):

@@ -14,7 +14,7 @@ from instep.engine import cuda_graph, optimizers, python_state
 from instep.engine.step import TrainStep
 from tests import ROOT
 from tests.engine.tracing import Trace
-from tests.helpers import CONF
+from tests.helpers import CONF, experiments
 
 pytestmark = pytest.mark.slow
 
@@ -48,11 +48,7 @@ EXAMPLES = {
     "retrieval": [],
     "shakespeare": [f"data.root={ROOT / 'LICENSE'}", "model.dropout=0.1", "task.sample_length=2"],
 }
-WORK |= {
-    name: [f"experiment={name}", *extra]
-    for name, extra in EXAMPLES.items()
-    if (ROOT / "conf" / "experiment" / f"{name}.yaml").exists()
-}
+WORK |= experiments(EXAMPLES)
 if "gan" in WORK:
     WORK["skipping with two phases"] = [*WORK["gan"], "trainer.skip_nonfinite=1"]
 

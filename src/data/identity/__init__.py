@@ -15,7 +15,7 @@ from ...engine.data import Data, Split
 from ..loaders.indexed import IndexedSplit
 from ..loaders.streams import StreamSplit
 from ..loaders.tensors import TensorSplit
-from .by_position import Positions
+from .by_position import Positions, trained_digests
 from .source import MISSING, Match, Origin, Overlap, Source, from_source, packed, unpacked
 
 Record = Mapping[str, Any]
@@ -125,8 +125,10 @@ def overlap(
     if found is None or found.source.kind != entry["kind"]:
         return Overlap(doubt="this kind of data cannot be compared with the run's")
     trained = _positions(entry, "train")
-    match = matches[0] if found.source is _counterpart(entry, data) else None
-    match = match or found.source.match(entry["described"], in_place)
+    if found.source is _counterpart(entry, data):
+        match = matches[0]
+    else:
+        match = found.source.match(entry["described"], in_place)
     if match and found.source.select:  # the same samples, cut in another way or under another key
         known = np.arange(entry["described"]["size"]) if trained is None else trained
         result = Overlap((known if match.moved_to is None else match.moved_to[known]).tolist())
@@ -143,9 +145,7 @@ def shared_with_training(stored: Record) -> list[str]:
     key = first["described"].get("key")
     if key is None:
         return []
-    column, trained = first["described"]["digests"][key], _positions(first, "train")
-    is_trained = np.isin(first["described"]["positions"], trained) if trained is not None else True
-    known = set(np.array(column)[is_trained].flatten().tolist())
+    known = set(trained_digests(first["described"], _positions(first, "train")))
     return [
         name
         for entry in others

@@ -157,15 +157,14 @@ class Positions(Source):
                 return
 
     def search(self, described: Mapping[str, Any], trained: np.ndarray | None) -> Overlap:
-        key, positions = described["key"], np.array(described["positions"], dtype=int)
+        key, positions = described["key"], described["positions"]
         if key is None:
             return Overlap(doubt="the run's samples are random at each read, or too much alike")
-        column = np.array(described["digests"][key])
-        is_trained = np.ones(len(column), bool) if trained is None else np.isin(positions, trained)
-        wanted = set(column[is_trained].tolist())
-        has_all = is_trained.sum() == (described["size"] if trained is None else len(trained))
+        column, probed = described["digests"][key], trained_digests(described, trained)
+        wanted = set(probed)
+        has_all = len(probed) == (described["size"] if trained is None else len(trained))
         if not has_all:  # a sample that repeats, such as a blank one, may be in any data
-            wanted -= {each for each, times in Counter(column.tolist()).items() if times > 1}
+            wanted -= {each for each, times in Counter(column).items() if times > 1}
 
         found, last = [], -1
         for last, each in self._digests(range(min(self.size or SEARCH_LIMIT, SEARCH_LIMIT)), key):
@@ -187,6 +186,14 @@ class Positions(Source):
         if probes.look_alike(*_sketches(described, now)):
             return True
         return size != self.size and abs(size - self.size) <= size / 10
+
+
+def trained_digests(described: Mapping[str, Any], trained: np.ndarray | None) -> list[int]:
+    """Of the probes that are training samples, in the field that tells samples apart."""
+    column = np.array(described["digests"][described["key"]])
+    if trained is not None:
+        column = column[np.isin(described["positions"], trained)]
+    return column.tolist()
 
 
 def _is_telling(columns: Iterable[list[int]]) -> bool:

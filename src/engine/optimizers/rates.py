@@ -21,8 +21,8 @@ Settings = list[dict[str, Any]]  # for each parameter group: "lr", and whatever 
 class LearningRate:
     """The rate is a function of the step and of past validations, so nothing is saved.
 
-    It is written only when it changes. Under `schedule=constant`, the optimizer or the task may
-    therefore set it themselves.
+    Under `schedule=constant` it is not written after the warm-up, so the optimizer or the task may
+    set it themselves.
     """
 
     def __init__(

@@ -31,7 +31,7 @@ def inspect(folder: RunFolder, config: Config) -> ExistingRun:
     stamp = folder.stamp()
     if not folder.record.exists():
         ours = (folder.config, folder.metrics, folder.summary, folder.checkpoints, folder.log)
-        for path in (*ours, folder.error, folder.path / "curves.png"):
+        for path in (*ours, folder.error, folder.curves):
             if path.exists():
                 raise Refused(f"{path} belongs to no training run. Choose another run_dir.")
     folder.check_format()
@@ -44,7 +44,7 @@ def inspect(folder: RunFolder, config: Config) -> ExistingRun:
         # Another seed gives other batches from here on, which may avoid a loss spike.
         changes = _allowed_changes(Path(branch_point), stored | {"seed": config["seed"]}, config)
         return ExistingRun(stamp, resumable=True, changes=changes, branches=True)
-    if not folder.saved() and not (folder.record.exists() and summary.get("step")):
+    if not folder.saved() and not summary.get("step"):
         return ExistingRun(stamp)
 
     changes = _allowed_changes(folder.path, configs.read(folder.config), config)

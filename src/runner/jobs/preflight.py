@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ...engine import precision, python_state, weights
-from ...engine.data import Split, test_splits, validation_splits, what_is_left
+from ...engine.data import Split, is_sharded, test_splits, validation_splits, what_is_left
 from ...engine.evaluation import Evaluator, sort_outputs
 from ...engine.modes import eval_mode
 from ...engine.rows import Piece
@@ -85,7 +85,7 @@ class Trial:
         kept, grows = distributed.on_rank_zero(
             "trying a validation batch", lambda: self._kept_by_evaluate(next(iter(splits.values())))
         )
-        if grows and any(getattr(split, "sharded", False) for split in splits.values()):
+        if grows and any(map(is_sharded, splits.values())):
             raise Refused(
                 f"evaluate() adds to {grows[0]}, so it must see every batch, but the stream "
                 "is sharded. Return Rows instead, and work the metric out in score()."

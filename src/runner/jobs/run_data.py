@@ -77,8 +77,9 @@ def _own_splits(config: Config, saved: Saved, data: Data) -> dict[str, Split]:
         if match.is_altered:
             altered = f"the samples for {names} have other values."
             raise _changed(differences(match) if match.mended or match.missing else altered)
+    info = _info(data)
     for fact in ("classes", "vocabulary"):
-        then, now = about["info"].get(fact), _info(data).get(fact)
+        then, now = about["info"].get(fact), info.get(fact)
         if then != now:
             raise _changed(f"its {fact}, from {str(then)[:200]} to {str(now)[:200]}.")
     for match in matches:

@@ -16,7 +16,7 @@ _DULL = ("step", "samples", "lr", "grad_norm")
 
 def draw_run(folder: RunFolder) -> None:
     best = folder.read_summary().get("best")
-    draw({"": folder.history()}, folder.path / "curves.png", best and best["step"])
+    draw({"": folder.history()}, folder.curves, best and best["step"])
 
 
 def draw(
