@@ -36,6 +36,9 @@ checkpoint:
   every: null       # also save every so many steps
   interval: 5m      # also save when this much time has passed
 
+launcher:
+  restarts: 0  # how often a job that died or hung starts again by itself, from its last checkpoint
+
 hydra:
   help:
     template: |
@@ -50,7 +53,7 @@ hydra:
 
       Flags:
         -m                sweep over every combination of the values
-        --check           start the ranks, show where they are, and time an all-reduce
+        --check           test the ranks, the network and the run folder, and train nothing
         --cfg job         print the config, and train nothing
         --config-dir DIR  also find configs and modules in DIR
 

@@ -22,7 +22,8 @@ from pathlib import Path
 
 PATH = f"{os.environ['PATH']}:/usr/sbin"
 PROGRAMS = ("mungekey", "munged", "slurmctld", "slurmd", "sbatch")
-NODE = "NodeHostname={host} NodeAddr=127.0.0.1 CPUs=128 RealMemory=1000000 Gres=gpu:8"
+CORES = "Sockets=2 CoresPerSocket=32 ThreadsPerCore=2"
+NODE = f"NodeHostname={{host}} NodeAddr=127.0.0.1 {CORES} RealMemory=1000000 Gres=gpu:a100:8"
 CONFIG = f"""\
 ClusterName=rehearsal
 SlurmctldHost={{host}}(127.0.0.1)
@@ -41,6 +42,7 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
@@ -115,7 +117,7 @@ def _configure(folder: Path) -> None:
     (folder / "slurm.conf").write_text(config)
     for number in range(8):
         (folder / f"gpu{number}").symlink_to("/dev/null")
-    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
+    (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/gpu[0-7]\n")
 
 
 def main() -> int | str:

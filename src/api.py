@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from .runner.cli import preparing
 from .runner.config import checks, quoted
 from .runner.config.composing import Composer, parse
+from .runner.launch import naming
 from .runner.launch.rank_info import exit_with_torchrun
 from .runner.report.run import Run
 from .utils import signals
@@ -46,9 +47,10 @@ def evaluate(
 def _run(kind: str, config: DictConfig, command: str) -> Run:
     from .runner.launch.start import start
 
-    request = preparing.request(
-        kind, checks.checked(config), command, "fit(load_config([resume={}]))"
-    )
+    job = naming.keep_time_of_first_start(config) if kind == "train" else None
+    checked = checks.checked(config)
+    preparing.warn_of_ignored_keys(checked)
+    request = preparing.request(kind, checked, command, "fit(load_config([resume={}]))", job)
     with signals.listening():
         folder = start(request)
         signals.raise_if_stopped()  # an interrupt that came too late for the ranks is still one

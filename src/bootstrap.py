@@ -5,6 +5,7 @@ Run as a script, this file is the process that starts the ranks.
 """
 
 import importlib.util
+import json
 import sys
 from pathlib import Path
 
@@ -27,4 +28,4 @@ if __name__ == "__mp_main__":  # a spawned rank
     adopt()
 elif __name__ == "__main__":
     agent = importlib.import_module(f"{adopt()}.runner.launch.agent")
-    agent.main(Path(sys.argv[1]), int(sys.argv[2]))
+    agent.main(json.loads(sys.argv[1]), int(sys.argv[2]))

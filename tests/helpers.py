@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from instep import fit, load_config
@@ -182,3 +183,9 @@ def assert_same_bits(one, other):
 def largest_gap(weights, others):
     pairs = zip(weights.values(), others.values(), strict=True)
     return max((a.cpu().double() - b.cpu().double()).abs().max().item() for a, b in pairs)
+
+
+def behind_a_mount(command):
+    if subprocess.run(["sh", "-c", "unshare --mount true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    return ["unshare", "--mount", "sh", "-c", f'{command} && exec "$@"', "sh"]

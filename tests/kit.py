@@ -37,6 +37,11 @@ def note(name, **facts):
 def fault(what, step=None):
     """Whether this fault is due on this rank."""
     wish = json.loads(os.environ.get("FAULT", "{}"))
+    if "in turn" in wish:  # each of these faults happens once
+        done = sum(
+            len(p.read_text().splitlines()) for p in Path(os.environ["NOTES"]).glob("fault.*")
+        )
+        wish = [*wish["in turn"], {}][done]
     if wish.get("what") != what or wish.get("rank", rank()) != rank():
         return False
     if step is not None and step != wish.get("step", step):
@@ -148,6 +153,8 @@ class Scripted(Task):
             raise ArithmeticError("cannot score")
         if fault("slow score", int(self.steps_done)):
             time.sleep(5)
+        if fault("endless score", int(self.steps_done)):
+            sleep_for_ever()
         in_order = rows["index"].tolist() == list(range(len(rows["index"])))
         return {
             "median": rows["logit"].median(),

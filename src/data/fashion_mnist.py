@@ -1,6 +1,7 @@
 """Fashion-MNIST (Zalando Research, MIT licence): the whole set, and the sample that ships here."""
 
 import gzip
+import hashlib
 import zlib
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from ..engine.data import Data
 from ..utils import files
 from ..utils.errors import Refused, RunFailed
-from ..utils.logging.console import say
+from ..utils.logging.console import say, warn
 from ..utils.project import cache_folder
 from ..utils.rules import Count, Fraction, Index
 from .loaders import splitting
@@ -20,11 +21,14 @@ CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-ARCHIVES = [
-    f"{part}-{kind}-ubyte.gz"
-    for part in ("train", "t10k")
-    for kind in ("images-idx3", "labels-idx1")
-]
+# The start of the SHA-256 of the pixels or labels. Mirrors compress them in different ways.
+CHECKSUMS = {
+    "train-images-idx3-ubyte.gz": "2e487a6c89124f78f2d7521542223caf",
+    "train-labels-idx1-ubyte.gz": "657fbd221bfc9f4198cc14b5619cc33e",
+    "t10k-images-idx3-ubyte.gz": "c867c93ff95360594e8ec3287995350b",
+    "t10k-labels-idx1-ubyte.gz": "3d0e6c6ea990b53b6f8f500a41cac938",
+}
+ARCHIVES = list(CHECKSUMS)
 MIRROR = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 SAMPLE = Path(__file__).with_name("sample")
@@ -96,11 +100,23 @@ def _download(folder: Path, mirror: str) -> None:
             for name in ARCHIVES:
                 if not (folder / name).exists():
                     say(f"Downloading {name} to {folder}")
-                    torch.hub.download_url_to_file(
-                        f"{mirror}/{name}", str(folder / name), progress=False
-                    )
+                    with files.replacing(folder / name) as new:
+                        torch.hub.download_url_to_file(f"{mirror}/{name}", str(new), progress=False)
+                        _verify(new, name, mirror)
     except OSError as error:
         raise RunFailed(
             f"Fashion-MNIST could not be downloaded from {mirror} to {folder}: {error}\n"
             "Put its four archives in data.root, or set data.mirror."
         ) from error
+
+
+def _verify(path: Path, name: str, mirror: str) -> None:
+    try:
+        content = _read_idx(path)
+    except Refused:
+        raise OSError(f"{name} arrived cut short, or is no archive") from None
+    if hashlib.sha256(content.data).hexdigest()[:32] == CHECKSUMS[name]:
+        return
+    if mirror == MIRROR or len(content) in (60_000, 10_000):
+        raise OSError(f"{name} has another checksum than the official file")
+    warn(f"{name} from {mirror} is not the official file: it has {len(content):,} samples.")

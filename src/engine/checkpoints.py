@@ -1,7 +1,7 @@
 """Barrier-guarded checkpoints: rank 0 writes, and no rank goes on until it can open the file."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, PREVIOUS, RunFolder
 from .config import CheckpointConfig
 from .state import State
 from .step import TrainStep
+
+VISIBLE_SECONDS = 90  # NFS may remember an old name for a minute
 
 
 def step_file(step: int) -> str:
@@ -52,7 +54,7 @@ class Checkpoints:
             self.own_steps = set(state.kept)
             # The seal tells the new file from the one before, which had the same name.
             last = self.folder / LAST
-            blind = save_barrier(lambda: checkpoint_file.seal_of(last) == seal, self.timeout)
+            blind = save_barrier(last, seal, self.timeout)
         if blind:
             raise RunFailed(
                 f"Ranks {blind} cannot open the new {last}. Is it on a shared file system?"
@@ -86,7 +88,7 @@ class Checkpoints:
                     files.link(new, self.folder / step_file(state.step))
                 if last.exists():
                     files.link(last, self.folder / PREVIOUS)
-            files.flush(self.folder)
+            files.flush_folder(self.folder)
             self.tidy(state)  # older files go only once the new one is safe
         except Refused as error:  # the task's state has come to hold something that cannot be saved
             raise RunFailed(f"Step {state.step} was not saved. {error}") from None
@@ -130,17 +132,39 @@ def best(state: State) -> dict[str, Any] | None:
     return {"step": step, "path": str(path), "value": value, **vars(state.goal)}
 
 
-def save_barrier(is_visible: Callable[[], bool], timeout: float) -> list[int]:
-    """Waits until every rank sees what rank 0 has written. Returns the ranks that never did.
+def save_barrier(path: Path, seal: bytes, timeout: float) -> list[int]:
+    """Waits until every rank sees the file that rank 0 sees. Returns the ranks that never did.
 
     A plain barrier is not enough: on a network file system, another node may see a file late.
     """
-    deadline, seen = time.monotonic() + timeout, False
+    deadline = time.monotonic() + timeout
+
+    def is_visible() -> bool:
+        with suppress(OSError):
+            return checkpoint_file.seal_of(path) == seal
+        return False
+
     with activity.slow("waiting for the file system"):
-        while not seen and time.monotonic() < deadline:
-            with suppress(OSError):
-                seen = is_visible()
-            if not seen:
-                time.sleep(0.05)
+        while not (seen := is_visible()) and time.monotonic() < deadline:
+            for folder in reversed(path.parents[:4]):  # the run's folder may be new too
+                files.refresh(folder)
+            time.sleep(0.02)
     answers = distributed.all_gather_object(seen)
     return [rank for rank, has_seen in enumerate(answers) if not has_seen]
+
+
+def read_on_all_ranks(path: Path, timeout: float) -> dict[str, Any]:
+    """Every rank reads the checkpoint that rank 0 has under this name, and no older one."""
+    seal = distributed.on_rank_zero("reading a checkpoint", lambda: checkpoint_file.seal_of(path))
+    stale = save_barrier(path, seal, min(timeout, VISIBLE_SECONDS))
+    if not stale:
+        with activity.slow("reading a checkpoint"):
+            saved = checkpoint_file.read(path, verify=False)
+        steps = distributed.all_gather_object(saved["step"])
+        stale = [rank for rank, step in enumerate(steps) if step != steps[0]]
+    if stale:
+        raise RunFailed(
+            f"Ranks {stale} do not see the same {path} as rank 0. Their nodes show an old copy, "
+            "or none. Check that all nodes share the folder, then start the run again."
+        )
+    return saved

@@ -1,13 +1,14 @@
 """Synced evaluation: every sample counts once, and every rank gets the same numbers."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..utils import activity, distributed, seeding
+from ..utils import activity, distributed, seeding, signals
 from ..utils.errors import RunFailed
 from ..utils.logging.console import warn
 from ..utils.logging.media import Media
@@ -105,7 +106,7 @@ class Evaluator:
             else:
                 before = metric_objects.kept_in_python(task)
                 share = self._evaluate_batches(task, split, name, self.plan, wants_stop)
-                self._catch_up_if_needed(task, split, name, before)
+                share.stopped |= not self._catch_up_if_needed(task, split, name, before, wants_stop)
                 self.fed_in_evaluation = metric_objects.updated(task) - fed_in_training
 
             # The ranks add up their means, and send their rows to rank 0.
@@ -123,30 +124,39 @@ class Evaluator:
             # Rank 0 scores the rows, and tells the others the numbers.
             media: dict[str, Media] = {}
 
-            def score() -> dict[str, float]:
+            def score() -> dict[str, float] | None:
                 seeding.seed_all("score", self.plan.seed, device=self.plan.device)
-                with metric_objects.not_computing(task, set().union(*updated[1:])):
+                with (
+                    metric_objects.not_computing(task, set().union(*updated[1:])),
+                    suppress(signals.CutShort),
+                    signals.leaving_if_stuck(signals.EVALUATION),
+                ):
                     numbers, own_media = numbers_and_media(task.score(columns), name, "score()")
-                media.update(own_media)
-                return numbers
+                    media.update(own_media)
+                    return numbers
+                return None
 
-            metrics |= distributed.on_rank_zero("scoring", score)
+            if (scored := distributed.on_rank_zero("scoring", score)) is None:
+                return None
+            metrics |= scored
         skipped = {sample: error for each in unreadable for sample, error in each.items()}
         return Scores(metrics, media, skipped, columns, places)
 
     def _catch_up_if_needed(
-        self, task: Task, split: Split, name: str, before: dict[str, Any]
-    ) -> None:
+        self, task: Task, split: Split, name: str, before: dict[str, Any], stop: Callable[[], bool]
+    ) -> bool:
         """The trial before training sees one batch, but a task may keep state of a rare sample.
 
         Rank 0 then evaluates the other ranks' batches too. Next time, it takes them all at once.
+        Returns False if a stop came first.
         """
         own = python_state.changes(before, metric_objects.kept_in_python(task))
         kept = [each for names in distributed.all_gather_object(own)[1:] for each in names]
         if not kept or not self.take_on_rank_zero(kept[0], [split]):
-            return
-        for rank in range(1, self.plan.world_size) if self.plan.rank == 0 else ():
-            self._evaluate_batches(task, split, name, replace(self.plan, rank=rank), bool)
+            return True
+        others = range(1, self.plan.world_size) if self.plan.rank == 0 else ()
+        plans = (replace(self.plan, rank=rank) for rank in others)
+        return not any(self._evaluate_batches(task, split, name, p, stop).stopped for p in plans)
 
     def take_on_rank_zero(self, kept: str, splits: Iterable[Split]) -> bool:
         """For a task whose `evaluate` changes `kept`. False if rank 0 cannot read all batches."""
@@ -166,12 +176,12 @@ class Evaluator:
         self, task: Task, split: Split, name: str, plan: Plan, wants_stop: Callable[[], bool]
     ) -> _Share:
         """The ranks have different numbers of batches, so this loop holds no collective."""
-        share, row_bytes = _Share(), 0
-        with distributed.alone():
+        share, row_bytes = _Share(stopped=True), 0
+        stuck = signals.leaving_if_stuck(signals.EVALUATION)
+        with distributed.alone(), suppress(signals.CutShort), stuck:
             for turn, (size, batch) in enumerate(split.eval_batches(plan)):
                 if wants_stop():
-                    share.stopped = True
-                    break
+                    return share
                 piece = Piece(kept=[True] * size)
                 if isinstance(batch, Incomplete):
                     share.unreadable |= batch.unreadable_in(name)
@@ -193,6 +203,7 @@ class Evaluator:
                 row_bytes += piece.size_in_bytes()
                 shares = split.size / share.samples if split.size else plan.world_size
                 rows.check_limit(row_bytes * shares)
+            share.stopped = False
         return share
 
 

@@ -39,7 +39,7 @@ from ..utils.logging.logger import Logger
 from ..utils.logging.tensorboard import TensorBoard
 from ..utils.logging.wandb import Wandb
 from ..utils.run_folder import find_checkpoint
-from .config import PLAN_KEYS, SCHEDULER_KEYS, Config, as_node, resolve, schema
+from .config import PLAN_KEYS, SCHEDULER_KEYS, Config, as_node, resolve, schema, with_run_dir
 
 EVAL_BATCH_LIMIT = 128  # by default; a global batch may not fit on one GPU
 STREAM_VAL_EVERY = 1000  # a stream has no epochs
@@ -70,7 +70,10 @@ def components(
     total = trainer.max_steps or (trainer.max_epochs or 0) * epoch
 
     dtype = precision.dtype(trainer, device)
-    optimizer, own_schedule = _partial(config["optimizer"]), schedule(config["schedule"], total)
+    optimizer, own_schedule = (
+        _partial(_filled(config)["optimizer"]),
+        schedule(_filled(config)["schedule"], total),
+    )
 
     if saved:
         own_task = task(config, data.info, device, restoring=True)
@@ -114,7 +117,7 @@ def _state(config: Config, train_step: TrainStep, validates: bool) -> State:
 def data(config: Config, stored: Mapping[str, Any] | None = None, evaluating: bool = False) -> Data:
     """`stored` is what a checkpoint knows of its data."""
     seeding.seed_all("data")  # not the run's seed: all runs must get the same splits
-    section = {key: value for key, value in config["data"].items() if key not in PLAN_KEYS}
+    section = {key: value for key, value in _filled(config)["data"].items() if key not in PLAN_KEYS}
     trained_on = stored["info"] if stored and evaluating else None
     with context.entered(context.Context(plan(config, torch.device("cpu")), stored)):
         made = _bound("data", section, {"trained_on": trained_on})()
@@ -177,7 +180,7 @@ def task(
 ) -> Task:
     """`restoring` tells a model that a checkpoint follows, so it need not fetch any weights."""
     seeding.seed_all("model", config["seed"], device=device)
-    facts = {**info, "restoring": restoring}
+    config, facts = _filled(config), {**info, "restoring": restoring}
     with wandb_calls.holding():
         model = _bound("model", config["model"], facts)()
         if lazy_weights:  # before the task, which may copy the model
@@ -250,7 +253,7 @@ def _scheduler(section: Mapping[str, Any], total: int, optimizer: Any) -> Any:
 
 def callbacks(config: Config, info: Mapping[str, Any]) -> Callbacks:
     configured = {}
-    for name, section in schema.callbacks(config).items():
+    for name, section in schema.callbacks(_filled(config)).items():
         key, arguments = f"callbacks.{name}", {k: v for k, v in section.items() if k != "every"}
         # What a constructor draws, such as fixed noise for samples, is the same after a resume.
         seeding.seed_all("callback", config["seed"], name)
@@ -263,6 +266,7 @@ def callbacks(config: Config, info: Mapping[str, Any]) -> Callbacks:
 
 def tracker(config: Config, run_dir: Path, run_id: str, step: int) -> Callable[[], Logger] | None:
     """A function that opens the logger of the `logger` section, for a launch from `step` on."""
+    config = _filled(config)
     section = config["logger"]
     if "_target_" in section:
         facts = {"run_dir": run_dir, "run_id": run_id, "config": resolve(as_node(config))}
@@ -279,6 +283,10 @@ def tracker(config: Config, run_dir: Path, run_id: str, step: int) -> Callable[[
 
 
 # ---- Sections with a `_target_`
+
+
+def _filled(config: Config) -> Config:
+    return with_run_dir(config, config["run_dir"])
 
 
 def _target(section: Mapping[str, Any]) -> Any:

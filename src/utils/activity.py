@@ -14,7 +14,9 @@ class Activity:
     batches: int = 0  # evaluation batches done, as a sign of life
     slow_work: str = ""  # work that is only slow, and may outlast trainer.timeout
     alone: bool = False  # only this rank does that work, so a collective in it would never end
+    setting_up: str = ""  # a part of the start-up in which the ranks wait for one another
     stacks: Path | None = None  # a shared folder, where a frozen rank leaves its stack
+    timing: str = ""  # the entry of `seconds` that the clock now runs for
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
@@ -39,9 +41,25 @@ def slow(work: str, *, alone: bool = False) -> Iterator[None]:
 
 
 @contextmanager
+def watched(setting_up: str) -> Iterator[None]:
+    """Goes around collectives at start-up. The timeout applies, even in the middle of slow work."""
+    before = current.slow_work
+    current.slow_work, current.setting_up = "", setting_up
+    try:
+        yield
+    finally:
+        current.slow_work, current.setting_up = before, ""
+
+
+@contextmanager
 def timed(name: str) -> Iterator[None]:
-    start = time.perf_counter()
+    """Adds to `seconds`. Inside another `timed` block, the time counts for that one."""
+    if current.timing:
+        yield
+        return
+    start, current.timing = time.perf_counter(), name
     try:
         yield
     finally:
         current.seconds[name] += time.perf_counter() - start
+        current.timing = ""

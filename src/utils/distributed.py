@@ -5,7 +5,9 @@ and gets reported, instead of pairing up with one of ours: torch's default group
 `gradients` is DDP's, and `control` carries decisions over the CPU without touching the GPU.
 """
 
+import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,13 +44,31 @@ def connect(store: dist.Store, rank: int, world_size: int, device: torch.device)
     if connected():
         return
     cuda = device.type == "cuda"
+    with activity.watched("connecting over gloo"):
+        if not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=world_size, timeout=NEVER
+            )
+        groups.gradients = dist.new_group(backend="nccl" if cuda else "gloo", timeout=NEVER)
+        groups.control = dist.new_group(backend="gloo", timeout=NEVER)
+    if cuda:
+        with activity.watched("connecting over NCCL"):  # it does that at its first collective
+            ones = torch.ones(1, device=device)
+            dist.all_reduce(ones, group=groups.gradients)
+            ones.item()
+
+
+def disconnect(seconds: float) -> bool:
+    """Ends the groups, and returns False if that takes too long. NCCL may never get through it."""
+    groups.gradients = groups.control = None
     if not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-        dist.init_process_group(
-            backend, store=store, rank=rank, world_size=world_size, timeout=NEVER
-        )
-    groups.gradients = dist.new_group(backend="nccl" if cuda else "gloo", timeout=NEVER)
-    groups.control = dist.new_group(backend="gloo", timeout=NEVER)
+        return True
+    gc.collect()  # NCCL waits for every CUDA graph that has used it
+    ending = threading.Thread(target=dist.destroy_process_group, daemon=True)
+    ending.start()
+    ending.join(seconds)
+    return not ending.is_alive()
 
 
 def connected() -> bool:
@@ -80,14 +100,16 @@ def all_reduce_max(values: Sequence[float]) -> list[float]:
     if not connected():
         return list(values)
     tensor = torch.tensor(values, dtype=torch.float64)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, groups.control)
+    with activity.timed("waiting"):
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, groups.control)
     return tensor.tolist()
 
 
 def all_reduce_max_on_device(tensor: Tensor) -> None:
     """In place, and without waiting for the GPU."""
     if connected():
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, groups.gradients)
+        with activity.timed("waiting"):
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, groups.gradients)
 
 
 def all_equal(value: Any) -> bool:
@@ -101,8 +123,24 @@ def all_gather_object(value: T) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     values = [value] * world_size()
     if connected():
-        dist.all_gather_object(values, value, groups.control)
+        with activity.timed("waiting"):
+            dist.all_gather_object(values, value, groups.control)
     return values
+
+
+def start_all_gather(numbers: list[float]) -> Callable[[], list[list[float]]]:
+    """Sends the numbers in the background. The function that it returns gives every rank's."""
+    if not connected():
+        return lambda: [numbers]
+    table = torch.zeros(world_size(), len(numbers), dtype=torch.float64)
+    table[rank()] = torch.tensor(numbers, dtype=torch.float64)
+    work = dist.all_reduce(table, group=groups.control, async_op=True)
+
+    def collect() -> list[list[float]]:
+        work.wait()
+        return table.tolist()
+
+    return collect
 
 
 def gather_object(value: T) -> list[T]:
@@ -134,7 +172,8 @@ def on_rank_zero(work: str, function: Callable[[], T]) -> T:
 def broadcast(tensors: Sequence[Tensor]) -> None:
     """Overwrites `tensors` with rank 0's."""
     if connected() and tensors:
-        torch_private.broadcast_coalesced(groups.gradients, tensors)
+        with activity.timed("waiting"):
+            torch_private.broadcast_coalesced(groups.gradients, tensors)
 
 
 @contextmanager
@@ -190,7 +229,8 @@ class _Gather(torch.autograd.Function):
         # all_gather needs tensors of one size, so the ranks share their sizes, and then pad.
         counts = torch.zeros(world_size(), dtype=torch.int64)
         counts[rank()] = len(tensor)
-        dist.all_reduce(counts)
+        with activity.timed("waiting"):
+            dist.all_reduce(counts)
         sizes = counts.tolist()
         ctx.own = slice(sum(sizes[: rank()]), sum(sizes[: rank() + 1]))
         padded = tensor.new_zeros(max(sizes), *tensor.shape[1:])
@@ -202,5 +242,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         total = gradient.clone(memory_format=torch.contiguous_format)
+        if total.is_cuda:  # NCCL may deadlock if DDP's group is still at work
+            torch.cuda.synchronize(total.device)
         dist.all_reduce(total)  # every rank's loss depends on this rank's rows
         return total[ctx.own]

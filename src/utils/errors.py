@@ -27,11 +27,11 @@ class RunFailed(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the job."""
+    """A signal stopped the job. `details` says why it could not save first."""
 
-    def __init__(self, number: int) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name}.")
-        self.number = number
+    def __init__(self, number: int, details: str = "") -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {details}".rstrip())
+        self.number, self.details = number, details
 
 
 Failure = Refused | RunFailed | Interrupted
@@ -51,7 +51,7 @@ def pack(failure: Failure) -> dict:
 
 def unpack(packed: dict) -> Failure:
     if packed["status"] > 128:
-        return Interrupted(packed["status"] - 128)
+        return Interrupted(packed["status"] - 128, packed["details"])
     if packed["status"] == 2:
         return Refused(packed["message"])
     return RunFailed(packed["message"], packed["details"])

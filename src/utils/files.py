@@ -44,12 +44,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def flush(path: Path) -> None:
-    """Forces a file, or a folder's entries, onto the disk."""
+    """Forces a file onto the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def flush_folder(path: Path) -> None:
+    """Forces a folder's entries onto the disk. Many shared file systems cannot, and need not."""
+    with suppress(OSError):
+        flush(path)
+
+
+def refresh(folder: Path) -> None:
+    """For up to a minute, NFS trusts what it remembers of the names in a folder. This ends that."""
+    with suppress(OSError):
+        next(folder.iterdir(), None)
 
 
 def link(source: Path, name: Path) -> None:

@@ -35,6 +35,7 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.cut_metrics = self.path / "metrics.cut.jsonl"
+        self.speed = self.path / "speed.jsonl"
         self.summary = self.path / "summary.json"
         self.log = self.path / "log.txt"
         self.error = self.path / "error.txt"
@@ -48,7 +49,7 @@ class RunFolder:
     def own_paths(self) -> set[Path]:
         """What a training run may have written here, short of its end."""
         named = [self.config, self.record, self.metrics, self.summary, self.log, self.error]
-        named += [self.checkpoints, self.live, self._lock_file]
+        named += [self.speed, self.checkpoints, self.live, self._lock_file]
         others = ("launch-*.diff", "media", "profile", "wandb", "tensorboard")
         found = {path for pattern in others for path in self.path.glob(pattern)}
         return found | set(filter(Path.exists, named))

@@ -1,7 +1,8 @@
 """Turns Ctrl-C, SIGTERM, SIGUSR1 and a closed terminal into a flag that the loop reads.
 
 Inside `listening`, a signal only sets the flag, so that the loop can save first. Where there is
-nothing to save, `interruptible` lets it raise at once. A second Ctrl-C always raises.
+nothing to save, `interruptible` lets it raise at once. A second Ctrl-C always raises. If the loop
+does not get to read the flag, the watchdog cuts a wait short, or else ends the job.
 """
 
 import os
@@ -9,7 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from .errors import Interrupted
@@ -17,13 +18,22 @@ from .errors import Interrupted
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 ECHO_SECONDS = 0.05  # wrappers such as `timeout` deliver one signal twice
 TIDY_SECONDS = 3.0  # after a second Ctrl-C, in which a third does not break the tidying up
+DATA, EVALUATION = "data", "evaluation"  # the waits after which a run can still be saved
+
+
+class CutShort(BaseException):
+    """Ends one of those waits. Not an Exception, so that the user's code does not catch it."""
 
 
 @dataclass
 class StopRequest:
     number: int = 0  # the signal, or 0
+    handled: bool = False  # the main thread has had a signal
     interruptible: bool = False
     ctrl_c_at: float | None = None
+    can_leave: str = ""  # the wait that the main thread is in, if it is ready for a `CutShort`
+    to_raise: BaseException | None = None
+    arrivals: int | None = None  # a pipe, to which each signal's number is written at once
 
 
 # Global, because a process has one set of signal handlers. The handler and the watchdog write it,
@@ -32,11 +42,17 @@ stop = StopRequest()
 
 
 def _on_signal(number: int, _frame: object) -> None:
+    if error := stop.to_raise:  # this signal is from `raise_in_main_thread`
+        stop.to_raise = None
+        if stop.can_leave or not isinstance(error, CutShort):
+            stop.can_leave = ""
+            raise error
+        return
     now = time.monotonic()
     insisting = stop.ctrl_c_at is not None and now - stop.ctrl_c_at > ECHO_SECONDS
     if number == signal.SIGINT and stop.ctrl_c_at is None:
         stop.ctrl_c_at = now
-    first = not stop.number
+    first, stop.handled = not stop.handled, True
     stop.number = stop.number or number
     if insisting:
         stop.ctrl_c_at = now + TIDY_SECONDS
@@ -54,13 +70,58 @@ def handled() -> list[signal.Signals]:
 @contextmanager
 def listening() -> Iterator[None]:
     """Inside, a stop signal sets `stop.number`. The old handlers come back afterwards."""
-    stop.number, stop.interruptible, stop.ctrl_c_at = 0, False, None
-    before = {number: signal.signal(number, _on_signal) for number in handled()}
+    vars(stop).update(vars(StopRequest()))
+    with ExitStack() as undo:
+        for number in handled():
+            undo.callback(
+                signal.signal, number, signal.signal(number, _on_signal) or signal.SIG_DFL
+            )
+        if handled():
+            reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            undo.callback(os.close, reading)
+            undo.callback(os.close, writing)
+            undo.callback(
+                signal.set_wakeup_fd, signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+            )
+            stop.arrivals = reading
+            undo.callback(setattr, stop, "arrivals", None)
+        yield
+
+
+def look_for_signal() -> None:
+    """For another thread. No handler runs while the main thread is blocked in C, as in NCCL."""
+    with suppress(OSError):
+        for number in os.read(stop.arrivals, 4096) if stop.arrivals else b"":
+            if signal.getsignal(number) is _on_signal:
+                stop.number = stop.number or number
+
+
+def _forget_pipe() -> None:
+    """Or a signal to a forked child would pass for one to its parent."""
+    if stop.arrivals:
+        stop.arrivals = None
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_forget_pipe)
+
+
+def raise_in_main_thread(error: BaseException) -> None:
+    """From another thread. A signal also wakes the main thread from a sleep or a lock."""
+    ours = [number for number in STOP_SIGNALS if signal.getsignal(number) is _on_signal]
+    if ours and type(stop.to_raise) is not type(error):
+        stop.to_raise = error
+        signal.pthread_kill(threading.main_thread().ident or 0, ours[-1])
+
+
+@contextmanager
+def leaving_if_stuck(wait: str) -> Iterator[None]:
+    """If a stop comes, and the block gets nowhere for a few seconds, it raises `CutShort`."""
     try:
+        stop.can_leave = wait
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        stop.can_leave = ""
 
 
 @contextmanager

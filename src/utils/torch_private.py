@@ -71,8 +71,15 @@ def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
-def shut_down_workers(loader_iterator: Iterator[Any]) -> None:
-    loader_iterator._shutdown_workers()  # type: ignore[attr-defined]
+def shut_down_workers(loader_iterator: Iterator[Any], *, hurry: bool) -> None:
+    """torch waits 5 seconds for each worker that is stuck, which a stopped job does not have."""
+    settings = vars(torch.utils.data._utils)
+    usual = settings["MP_STATUS_CHECK_INTERVAL"]
+    settings["MP_STATUS_CHECK_INTERVAL"] = 0.2 if hurry else usual
+    try:
+        loader_iterator._shutdown_workers()  # type: ignore[attr-defined]
+    finally:
+        settings["MP_STATUS_CHECK_INTERVAL"] = usual
 
 
 def import_for_optimizers() -> None:

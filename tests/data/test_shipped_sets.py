@@ -1,6 +1,8 @@
 import functools
+import gzip
 import http.server
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -50,7 +52,9 @@ def mirror():
         def log_request(self, *_):
             asked.append(self.path)
 
-    handler = functools.partial(Handler, directory=fashion_mnist.SAMPLE)
+    handler = functools.partial(
+        Handler, directory=shutil.copytree(fashion_mnist.SAMPLE, Path("served").absolute())
+    )
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         Path("data").mkdir()
@@ -82,6 +86,23 @@ def test_a_failed_download_ends_all_ranks_with_its_cause(mirror):
     overrides, _ = mirror
     with pytest.raises(RunFailed, match=r"could not be downloaded.*404"):
         fit(load_config([*overrides, f"{overrides[-1]}/nothing", "trainer.gpus=2"]))
+
+
+@pytest.mark.parametrize(("cut", "named"), [(-9, "cut short"), (None, "another checksum")])
+def test_a_download_that_is_not_the_official_file_is_not_kept(mirror, cut, named):
+    name, url = "t10k-labels-idx1-ubyte.gz", mirror[0][-1].partition("=")[2]
+    labels = bytes([0, 0, 8, 1]) + (10_000).to_bytes(4) + bytes(10_000)
+    Path("served", name).write_bytes(gzip.compress(labels)[:cut])
+    with pytest.raises(RunFailed, match=f"{name} .*{named}"):
+        fashion_mnist.locate("data", url)
+    assert not list(Path("data").glob(f"*{name}*"))
+
+
+@pytest.mark.skipif(not fashion_mnist.DEBIAN.exists(), reason="needs dataset-fashion-mnist")
+def test_the_official_files_pass(mirror, capsys):
+    shutil.copytree(fashion_mnist.DEBIAN, "served", dirs_exist_ok=True)
+    fashion_mnist.locate("data", mirror[0][-1].partition("=")[2])
+    assert "official" not in capsys.readouterr().err
 
 
 def test_a_damaged_archive_is_named():

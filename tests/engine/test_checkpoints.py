@@ -1,11 +1,14 @@
+import errno
 import os
 import signal
+import stat
 import time
 from pathlib import Path
 
 import pytest
 
 from instep import RunFailed, fit, load_config
+from instep.engine import checkpoints
 from instep.utils import checkpoint_file
 from tests import kit
 from tests.helpers import CONF, assert_same_run, checkpoint, fit_tiny, read_notes, summary
@@ -155,3 +158,26 @@ def test_a_rank_that_never_sees_the_checkpoint_fails_the_run_and_is_named(late):
     errors = [note["error"] for note in read_notes(late / "never-notes", "result")]
     assert len(errors) == 2 and all("Ranks [1] cannot open the new" in each for each in errors)
     assert max(note["step"] for note in read_notes(late / "never-notes", "seen")) == 7
+
+
+def test_a_folder_that_cannot_be_flushed_is_no_reason_to_fail(monkeypatch):
+    def fsync_of_files_only(descriptor, fsync=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync_of_files_only)
+    assert fit_tiny("run", "trainer.max_steps=8").status == "finished"
+
+
+def test_the_barrier_lists_the_folder_which_makes_nfs_forget_an_old_name(monkeypatch):
+    last = Path("last.pt").absolute()
+    last.write_bytes(b"old")
+
+    def listing_shows_the_new_file(folder, iterdir=Path.iterdir):
+        if folder == last.parent:
+            last.write_bytes(b"new")
+        return iterdir(folder)
+
+    monkeypatch.setattr(Path, "iterdir", listing_shows_the_new_file)
+    assert checkpoints.save_barrier(last, b"new", timeout=5) == []

@@ -330,6 +330,26 @@ def two_ranks(start, words, **options):
     ]
 
 
+def by_hand(*overrides):
+    def words(node, port):
+        nodes = ["launcher=torchrun", "trainer.nodes=2", "launcher.address=127.0.0.1"]
+        return [*TRAIN, *nodes, f"launcher.port={port}", f"launcher.node_rank={node}", *overrides]
+
+    return words
+
+
+def test_two_nccl_ranks_sync_batchnorm_beside_ddp_are_timed_and_exit(start):
+    for node in two_ranks(start, by_hand(*BASE, "trainer.sync_batchnorm=true", "run_dir=run")):
+        node.ends()
+    assert summary("run")["speed"]["slowest_by"] >= 0 and summary("run")["status"] == "finished"
+
+
+def test_the_check_compares_two_nccl_ranks_and_their_graph(start):
+    first, _ = (node.ends(None) for node in two_ranks(start, by_hand("--check")))
+    for finding in ("16 steps", "A resume", "The CUDA graph"):  # sockets may fail the bandwidth
+        assert f"pass  {finding}" in first.output
+
+
 def test_two_nccl_ranks_match_one_process_and_their_graph_the_eager_step(start, tmp_path):
     plain = [*BASE, "model=mlp", "optimizer=sgd", "trainer.precision=fp32", "data.batch_size=127"]
     kinds = {

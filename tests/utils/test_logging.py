@@ -131,6 +131,28 @@ def test_online_a_resume_keeps_the_id_and_drops_no_point(tiny, server):
     assert KEY not in first.output + second.output and "W&B: http://127.0.0.1" in second.output
 
 
+def test_syncing_an_offline_run_that_was_resumed_keeps_every_step(tiny, start, server):
+    offline = {"WANDB_MODE": "offline", "WANDB_PROJECT": "from-the-shell"}
+    for steps in (6, 10):
+        settings = ["logger=wandb", "trainer.log_every=1", f"trainer.max_steps={steps}"]
+        done = tiny(*settings, env=offline).ends()
+        assert done.output.count("wandb") == 2, "only our own line, on how to sync"
+    start("sh", "-c", done.output.partition("Upload later with: ")[2].splitlines()[0]).ends()
+    ((run_id, sent),) = server.runs.items()
+    assert [line["step"] for line in as_logged(server.lines(run_id))] == list(range(1, 11))
+    assert sent["project"] == "from-the-shell"
+
+
+@pytest.mark.parametrize(
+    ("label", "named"),
+    [("project=lab/mine", "logger.entity"), (f"tags=[{'x' * 65}]", "at most 64 characters")],
+)
+def test_a_label_that_wandb_would_reject_is_refused_before_launch(label, named):
+    with pytest.raises(Refused, match=named):
+        fit_tiny("run", "logger=wandb", f"logger.{label}")
+    assert not Path("run").exists()
+
+
 def test_an_unreachable_server_gives_one_warning_and_an_offline_run(tiny, server, unbroken):
     server.vanish()
     output = tiny("logger=wandb", env={"WANDB_INIT_TIMEOUT": "2"}).ends().output

@@ -1,7 +1,8 @@
 """Runs a DataLoader so that its workers outlive no one."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
         num_workers=workers,
         pin_memory=plan.device.type == "cuda",
         generator=torch.Generator(),  # or iter() would draw from the global one
-        worker_init_fn=partial(_watch_parent, os.getpid()),
+        worker_init_fn=partial(_set_up_worker, os.getpid()),
         multiprocessing_context="fork" if workers else None,  # no dataset has to be picklable
     )
     others = set(multiprocessing.active_children())
@@ -43,7 +44,7 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
         yield from on_device(map(_raise_if_failed, batches), plan.device)
     finally:
         if started:
-            shut_down_workers(batches)
+            shut_down_workers(batches, hurry=bool(signals.stop.number))
         for worker in started:  # torch ends a stuck one with SIGTERM, which they do not see
             worker.kill()
             worker.join()
@@ -79,8 +80,11 @@ class _Inline:
         return torch.tensor, (self.array,)
 
 
-def _watch_parent(parent: int, _worker: int) -> None:
+def _set_up_worker(parent: int, _worker: int) -> None:
     signals.exit_with_parent(parent)
+    # Large tensors travel through a socket. As a file in TMPDIR, a site's cleaner could delete it,
+    # and a killed worker would leave it behind. Linux keeps a name that begins with \0 in memory.
+    vars(multiprocessing.connection)["arbitrary_address"] = lambda _: f"\0loader-{uuid.uuid4()}"
 
 
 class LoadError:

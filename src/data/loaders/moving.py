@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
@@ -12,6 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from ...engine import kernels
+from ...utils import activity
 
 STEPS_AHEAD = 3
 
@@ -26,7 +30,7 @@ def on_device(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
 
 def _copied_ahead(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     """Copies on a stream of its own, so a batch travels while the step before it still runs."""
-    side = torch.cuda.Stream(device)
+    side = _copy_stream(device)
     queued: deque[torch.cuda.Event] = deque()
     for batch in batches:
         main = torch.cuda.current_stream(device)
@@ -35,6 +39,7 @@ def _copied_ahead(batches: Iterator[Any], device: torch.device) -> Iterator[Any]
             # `record_stream` needs a dense tensor, so all else is copied on the main stream.
             if not isinstance(item, Tensor) or item.layout != torch.strided:
                 return _moved(item, device)
+            kernels.note_shape(item)
             with torch.cuda.stream(side):
                 moved = item.to(device, non_blocking=True)
             moved.record_stream(main)
@@ -46,7 +51,16 @@ def _copied_ahead(batches: Iterator[Any], device: torch.device) -> Iterator[Any]
         # Left unchecked, the host would fill the GPU with batches. This waits for an older step.
         queued.append(main.record_event())
         if len(queued) > STEPS_AHEAD:
+            start = time.perf_counter()
             queued.popleft().synchronize()
+            if not activity.current.timing:  # the loop has taken this for a wait for data
+                activity.current.seconds["data"] -= time.perf_counter() - start
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one: the allocator keeps memory for each stream, so new ones would pile it up."""
+    return torch.cuda.Stream(device)
 
 
 def _map_movable(item: Any, move: Callable[[Any], Any]) -> Any:

@@ -1,14 +1,13 @@
 """An IterableDataset as a split. docs/data.md says what it guarantees."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from ...engine.data import Batch, Plan, Split
-from ...utils import activity, seeding
+from ...utils import activity, seeding, signals
 from ...utils.errors import RunFailed
 from .loading import LoadError, load
 from .samples import BatchMaker, size_of, transformed
@@ -49,9 +48,13 @@ class StreamSplit(Split):
         loaded = load(_Generated(batches, plan.rank), None, plan, workers)
         try:
             wanted = islice(loaded, start % max(workers, 1), None)
-            with activity.slow("reading the stream up to where it was") if start else nullcontext():
-                first_batches = next(wanted)
-            yield first_batches
+            if start:  # this may take long, and there is nothing new to save yet
+                with (
+                    activity.slow("reading the stream up to where it was"),
+                    signals.interruptible(),
+                ):
+                    first_batches = next(wanted)
+                yield first_batches
             yield from wanted
         finally:
             loaded.close()  # type: ignore[attr-defined]

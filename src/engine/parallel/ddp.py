@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...utils import distributed, torch_private
+from ...utils import activity, distributed, torch_private
 from ...utils.errors import Refused, RunFailed, first_few
 from ...utils.metrics import Mean, Metrics
 from ..config import TrainerConfig
@@ -19,6 +19,7 @@ from ..task import Loss, Task, measure
 from ..weights import with_sparse_gradients
 from . import ParallelLoss, Strategy
 from .replicas import Replicas
+from .waiting import GradientWait
 
 TINY = 1e-12  # in place of a count of zero, which then gives a gradient of zero
 
@@ -34,7 +35,8 @@ class DDP(Strategy):
         if self.trainer.sync_batchnorm and self.plan.world_size > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(task)
         self.replicas = Replicas(task)
-        self.broadcast_weights()
+        with activity.watched("sending the first weights"):
+            self.broadcast_weights()
 
     def wrap(
         self, loss: Callable[[Batch], Loss], weights: list[nn.Parameter], scaler: torch.GradScaler
@@ -126,20 +128,29 @@ class DDPLoss(ParallelLoss):
         self.sparse = [weight for weight in weights if weight in sparse]
         needs_every_gradient = distributed.connected() and not find_unused_parameters
         self.module = LossModule(loss, self.dense, scaler, plan, needs_every_gradient)
-        has_sync = any(isinstance(module, nn.SyncBatchNorm) for module in task.modules())
-        self.syncs_norms = has_sync and distributed.connected()
+        norms = [module for module in task.modules() if isinstance(module, nn.SyncBatchNorm)]
+        self.syncs_norms = bool(norms) and distributed.connected()
+        self.norms_without_group = [norm for norm in norms if norm.process_group is None]
         self.gathers = distributed.groups.gathers  # by earlier runs in this process
         self.ddp = None
         if distributed.connected():
-            self.ddp = _wrap_in_ddp(self.module, find_unused_parameters)
+            with activity.watched("setting up DDP"):
+                self.ddp = _wrap_in_ddp(self.module, find_unused_parameters)
+        self.wait = GradientWait(self.dense[0]) if self.ddp and self.dense else None
         self.uses_counter = self.ddp is not None or plan.accumulate > 1 or scaler.is_enabled()
 
     def micro_batches(self, batches: list[Batch]) -> Iterator[Batch]:
         self.module.counter.grad = None
+        # SyncBatchNorm communicates beside DDP, and NCCL may deadlock if they use two groups.
+        for norm in self.norms_without_group:
+            norm.process_group = distributed.groups.gradients
         for batch in batches[:-1]:  # these gradients only add up on this rank
             with self.ddp.no_sync() if self.ddp else nullcontext():
                 yield batch
-        yield batches[-1]  # DDP's all-reduce runs during this backward pass
+        with self.wait.measured() if self.wait else nullcontext():
+            yield batches[-1]  # DDP's all-reduce runs during this backward pass
+        for norm in self.norms_without_group:  # a module with a group cannot be copied
+            norm.process_group = None
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Metrics]:
         if batch is NoSamples and (distributed.groups.gathers > self.gathers or self.syncs_norms):

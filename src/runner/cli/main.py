@@ -12,6 +12,7 @@ from ...utils import signals
 from ...utils.errors import Failure, Interrupted, as_failure, exit_status
 from ...utils.logging.console import complain, console, flush_streams
 from ...utils.project import ROOT
+from ..launch import exiting
 from ..launch.rank_info import RankInfo, exit_with_torchrun, find_rank_info
 
 HYDRA_FLAGS = ("--help", "--hydra-help", "--cfg", "--info", "--shell-completion")
@@ -32,6 +33,7 @@ def _main(name: str) -> NoReturn:
     rank_info = find_rank_info()
     if rank_info is not None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        console.muted = rank_info.rank > 0
     exit_with_torchrun()
     status = 0
     with signals.listening():
@@ -44,7 +46,7 @@ def _main(name: str) -> NoReturn:
             status = _report(error, rank_info)
         flush_streams()
         if rank_info is not None or status not in (0, 2):
-            os._exit(status)  # Python's own exit may wait for a dead peer or a silent server
+            exiting.at_once(status)
     sys.exit(status)
 
 
@@ -53,7 +55,12 @@ def _let_hydra_answer(name: str) -> NoReturn:
 
     from .. import config  # noqa: F401  (registers ${pkg:...})
 
-    hydra.main(str(ROOT / "conf"), name, version_base="1.3")(lambda _: None)()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or it prints a traceback itself
+    try:
+        hydra.main(str(ROOT / "conf"), name, version_base="1.3")(lambda _: None)()
+    except Exception as error:
+        complain(f"Error: {error}")
+        sys.exit(2)
     sys.exit(0)
 
 

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
+from omegaconf import OmegaConf
 
 from ...utils.errors import Refused
 from ...utils.logging.console import say
 from ...utils.run_folder import RunFolder
 from ..config.composing import Composer, given
+from ..config.hydra_conventions import refuse_cluster_launcher
 from ..launch import naming
 from ..launch.fork_server import ForkServer
 from ..launch.rank_info import find_rank_info
@@ -43,14 +45,19 @@ def run(
     if given(overrides, "resume") is not None:
         raise Refused("To continue a sweep, give the same command again, with the same run_dir.")
     settings = composer.with_hydra(overrides, RunMode.MULTIRUN)
+    refuse_cluster_launcher(settings.hydra)
+    composer.warn_of_hydra_settings(settings)
+    job = naming.keep_time_of_first_start(settings, is_sweep=True)
     named = settings.run_dir
-    folder = Path(str(named)).expanduser().resolve() if named else naming.new_folder("_sweep")
+    folder = (
+        Path(str(named)).expanduser().resolve() if named else naming.folder_for_training("_sweep")
+    )
     if RunFolder(folder).record.exists() or folder.is_file():
         raise Refused(f"{folder} is not a sweep's folder. Choose another run_dir.")
-    if not named:
+    if not named or OmegaConf.is_interpolation(settings, "run_dir"):
         command += f" run_dir={folder}"
     is_grid = "BasicSweeper" in settings.hydra.sweeper["_target_"]
-    sweep = Sweep(composer, folder, command, server, is_search=not is_grid)
+    sweep = Sweep(composer, folder, command, server, is_search=not is_grid, job=job)
     overrides = [each for each in overrides if each.key_or_group != "run_dir"]
     try:
         if is_grid:

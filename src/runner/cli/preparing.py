@@ -2,26 +2,31 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
 from ...utils.errors import Refused
+from ...utils.logging.console import warn
 from ...utils.rules import OnResume
 from ...utils.run_folder import LAST, RunFolder, find_checkpoint
 from .. import config as configs
-from ..config import PLAN_KEYS, Config, schema
+from ..config import PLAN_KEYS, Config, hydra_conventions, schema
 from ..config.composing import Composer, given
 from ..config.targets import check_targets
 from ..jobs.existing_run import with_rule
 from ..jobs.request import Request
+from ..launch import snapshot
 from ..launch.rank_info import find_rank_info
 
 
 def training_config(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
     run = given(overrides, "resume")
     if run is None:
-        node = composer.compose(overrides)
+        settings = composer.with_hydra(overrides)
+        composer.warn_of_hydra_settings(settings)
+        node = composer.for_job(settings)
         if node.get("resume") is None:
             return node
         run = node.resume  # set in a YAML file
@@ -108,20 +113,30 @@ def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> Dict
     return _with_moved_table(node, stored)
 
 
-def request(kind: str, config: Config, command: str, resume_command: str = "resume={}") -> Request:
+def request(
+    kind: str,
+    config: Config,
+    command: str,
+    resume_command: str = "resume={}",
+    job: dict[str, Any] | None = None,
+) -> Request:
     """Takes a config from `checks.checked`, and runs the remaining checks, which import torch."""
     if kind == "check":
-        config = {section: config[section] for section in ("trainer", "launcher")}
+        config = {section: config[section] for section in ("trainer", "launcher", "run_dir")}
     else:
         check_targets(config)
     from ..launch.start import prepare
 
-    return prepare(Request(kind, config, command, resume_command))
+    return prepare(Request(kind, config, command, resume_command, job=job))
 
 
 def submitted(file: Path) -> Request:
     """Inside a SLURM job: the request that was checked and queued on the login node."""
-    from ..launch import slurm
     from ..launch.start import prepare
 
-    return prepare(slurm.queued_request(file))
+    return prepare(snapshot.queued_request(file))
+
+
+def warn_of_ignored_keys(config: Config) -> None:
+    for notice in hydra_conventions.notices_about_targets(config):
+        warn(notice)

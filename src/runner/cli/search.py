@@ -34,7 +34,8 @@ def search(sweep: Sweep, overrides: Sequence[Override], settings: DictConfig) ->
     def trial(_: DictConfig) -> float:
         worst = -math.inf if maximise else math.inf
         try:
-            request, values = sweep.prepare(HydraConfig.get().overrides.task, swept)
+            hydra = HydraConfig.get()
+            request, values = sweep.prepare(hydra.overrides.task, swept, hydra.job.num)
         except Refused as error:
             sweep.failed.append(str(error))
             return worst
@@ -46,6 +47,8 @@ def search(sweep: Sweep, overrides: Sequence[Override], settings: DictConfig) ->
         f"hydra.sweep.dir={quoted(str(sweep.folder))}",
         "hydra.sweep.subdir=.",
         "hydra.output_subdir=null",
+        "hydra.job.chdir=false",
+        "hydra/launcher=basic",
         "hydra/job_logging=none",
         "hydra/hydra_logging=none",
         f"hydra.sweeper.direction={'maximize' if maximise else 'minimize'}",
@@ -59,7 +62,9 @@ def _check_corners(sweep: Sweep, space: Sequence[Override], swept: Sequence[str]
     """Checks every choice and both ends of every range, before the first trial starts."""
     options = [_corners(each) for each in space]
     for turn in range(max(map(len, options))):
-        request, _ = sweep.prepare([texts[min(turn, len(texts) - 1)] for texts in options], swept)
+        request, _ = sweep.prepare(
+            [texts[min(turn, len(texts) - 1)] for texts in options], swept, 0
+        )
     return request.config
 
 

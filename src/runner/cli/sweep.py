@@ -28,12 +28,18 @@ TRIAL_LIMIT = 1000
 
 class Sweep:
     def __init__(
-        self, composer: Composer, folder: Path, command: str, server: ForkServer, is_search: bool
+        self,
+        composer: Composer,
+        folder: Path,
+        command: str,
+        server: ForkServer,
+        is_search: bool,
+        job: dict[str, Any] | None,
     ) -> None:
         self.composer, self.folder, self.command = composer, folder, command
-        self.server, self.is_search = server, is_search
+        self.server, self.is_search, self.job = server, is_search, job
         self.failed: list[str] = []
-        self.queued = False
+        self.queued = self._has_warned = False
         self._preflighted: set[str] = set()
 
     def grid(self, overrides: Sequence[Override]) -> None:
@@ -49,8 +55,8 @@ class Sweep:
                 f"This sweep has over {TRIAL_LIMIT} trials, which is the limit. Split it."
             )
         trials = {}
-        for combination in hydra_private.combinations(overrides):
-            request, values = self.prepare(combination, swept)
+        for number, combination in enumerate(hydra_private.combinations(overrides)):
+            request, values = self.prepare(combination, swept, number)
             trials[request.config["run_dir"]] = request, values
         for request, values in trials.values():
             self.register(request, values)
@@ -61,20 +67,25 @@ class Sweep:
         for number, request in enumerate(waiting, 1):
             self.run_trial(request, f"{number}/{len(waiting)}")
 
-    def prepare(self, texts: Sequence[str], swept: Sequence[str]) -> tuple[Request, dict[str, Any]]:
+    def prepare(
+        self, texts: Sequence[str], swept: Sequence[str], number: int
+    ) -> tuple[Request, dict[str, Any]]:
         """Checks one trial, and returns it with the values that set it apart."""
         overrides = parse(texts)
         values = {o.key_or_group: o.value() for o in overrides if o.get_key_element() in swept}
         try:
-            node = self.composer.compose(overrides)
+            node = self.composer.compose(overrides, number, self.folder)
             node.run_dir = str(self.folder / _name(values))
             if "group" in node.logger and node.logger.group is None:
                 node.logger.group = self.folder.name
             with signals.interruptible():
                 config = checks.checked(node)
+                if not self._has_warned:
+                    preparing.warn_of_ignored_keys(config)
+                    self._has_warned = True
                 self.server.start_if_useful(config, sweep=True)
                 with imports.heavy():
-                    request = preparing.request("train", config, self.command)
+                    request = preparing.request("train", config, self.command, job=self.job)
                 self._preflight(request)
         except Refused as error:
             which = " ".join(lines([o for o in overrides if o.key_or_group in values]))

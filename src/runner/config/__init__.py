@@ -1,4 +1,4 @@
-"""A run's config as plain data: all resolved, except that `${pkg:...}` stays for renamed forks."""
+"""A run's config as plain data: all resolved, except for `${pkg:...}` and the run's folder."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,8 @@ Config = dict[str, Any]
 PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers", "skip_unreadable")
 SCHEDULER_KEYS = ("warmup_steps", "monitor")  # the same, beside one of torch's schedulers
 # Keys that the first release lacks, with the value that its runs had in effect.
-LATER_KEYS = {"trainer.skip_nonfinite": 0, "data.skip_unreadable": 0}
+LATER_KEYS = {"trainer.skip_nonfinite": 0, "data.skip_unreadable": 0, "launcher.restarts": 0}
+RUN_DIR = "${hydra:runtime.output_dir}"  # stays in the config, since a run's folder may move
 
 OmegaConf.register_new_resolver("pkg", lambda path: f"{PACKAGE}.{path}", replace=True)
 
@@ -42,6 +43,11 @@ def as_node(config: Mapping[str, Any]) -> DictConfig:
     node = OmegaConf.create(_map_texts(dict(config), escaped))
     OmegaConf.set_struct(node, True)
     return node
+
+
+def with_run_dir(value: Any, run_dir: str | Path | None) -> Any:
+    """A config or one of its sections, as the user's code gets it."""
+    return _map_texts(value, lambda _, text: text.replace(RUN_DIR, str(run_dir)))
 
 
 def _map_texts(value: Any, change: Any, key: Any = None) -> Any:
@@ -106,8 +112,13 @@ def quoted(text: str) -> str:
 
 
 def read(path: Path) -> Config:
-    return resolve(OmegaConf.load(path))
+    node: Any = OmegaConf.load(path)
+    run_dir, node.run_dir = node.get("run_dir"), f"\\{RUN_DIR}"
+    return resolve(node) | {"run_dir": run_dir}
 
 
 def write(path: Path, config: Config) -> None:
-    files.write_text(path, OmegaConf.to_yaml(as_node(config)))
+    """With RUN_DIR as ${run_dir}, which plain OmegaConf can resolve."""
+    escaped = OmegaConf.to_container(as_node(config))
+    linked = _map_texts(escaped, lambda _, text: text.replace(f"\\{RUN_DIR}", "${run_dir}"))
+    files.write_text(path, OmegaConf.to_yaml(linked))

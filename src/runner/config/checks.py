@@ -1,5 +1,6 @@
 """Refuses a bad config before any rank starts. Nothing here imports torch."""
 
+import copy
 import importlib.util
 import re
 from collections.abc import Iterable
@@ -7,17 +8,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from ...engine.config import EarlyStopConfig
 from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.metric_names import is_held_out, usual_mode
+from ...utils.project import PACKAGE
 from ...utils.rules import Count
 from ...utils.run_folder import RunFolder, find_checkpoint
 from ...utils.secrets import holds_key
 from .. import config as configs
-from . import Config, flatten, schema, shown, values
+from . import Config, flatten, hydra_private, schema, shown, values
 
 NEW_TRAINER_KEY = (
     "To add a key of your own, give it a default in conf/trainer/default.yaml and a type in "
@@ -28,7 +30,12 @@ NEW_TRAINER_KEY = (
 
 def checked(node: DictConfig) -> Config:
     """The config as plain data, with absolute paths and the values that follow from others."""
+    hydra_private.use_hydra_section_of(node)
     try:
+        if "run_dir" in node and node.run_dir is None:  # or ${run_dir}/x would be None/x
+            node = copy.deepcopy(node)
+            OmegaConf.set_readonly(node, False)
+            node.run_dir = f"\\{configs.RUN_DIR}"
         config = configs.resolve(node)
     except MissingMandatoryValue as error:
         raise Refused(f"{error.full_key} has no value. Set it: {error.full_key}=...") from None
@@ -39,6 +46,8 @@ def checked(node: DictConfig) -> Config:
     _check_callbacks(config)
     _check_logger(config)
     _check_values(config)
+    if config["logger"].get("kind") == "wandb":
+        _check_wandb_labels(config["logger"])
     _absolute_paths(config)
     _check_paths(config)
     _settle_monitors(config)
@@ -111,6 +120,8 @@ def _check_callbacks(config: Config) -> None:
 
 def _check_logger(config: Config) -> None:
     logger = config.get("logger") or {}
+    if logger.get("project") == "":  # WANDB_PROJECT is set, but empty
+        logger["project"] = PACKAGE
     if schema.has_own_logger(config):
         if logger.pop("kind", "none") != "none":
             raise Refused(
@@ -124,6 +135,20 @@ def _check_logger(config: Config) -> None:
         )
     elif logger.get("kind") == "tensorboard" and not importlib.util.find_spec("tensorboard"):
         raise Refused("logger=tensorboard needs an extra: pip install '.[tensorboard]'")
+
+
+def _check_wandb_labels(logger: Config) -> None:
+    """W&B would find these only once the ranks are up, and the run would go without it."""
+    project = str(logger.get("project") or "")
+    if len(project) > 128 or set(project) & set("/\\#?%:"):
+        team = " A team's name goes in logger.entity." if "/" in project else ""
+        raise Refused(
+            f"logger.project (or WANDB_PROJECT) is {project}, but W&B takes at most 128 "
+            f"characters, and none of / \\ # ? % :.{team}"
+        )
+    for tag in logger.get("tags", ()):
+        if len(tag) > 64:
+            raise Refused(f"logger.tags has {tag}, but W&B takes at most 64 characters in a tag.")
 
 
 def _check_values(config: Config) -> None:
@@ -149,6 +174,9 @@ def _absolute_paths(config: Config) -> None:
         holder = config[section] if section else config
         value = holder.get(name)
         if type(value) not in (str, int) or value == "" or "://" in str(value):
+            continue
+        if configs.RUN_DIR in str(value):
+            holder[name] = None if key == "run_dir" else value
             continue
         path = Path(str(value)).expanduser()
         if name == "labels" and not path.exists():

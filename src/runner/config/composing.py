@@ -12,21 +12,26 @@ from typing import Any
 import yaml
 from hydra import version
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...utils.errors import Refused, did_you_mean, first_line
+from ...utils.logging.console import warn
 from ...utils.project import ROOT
 from .. import config as configs
-from . import PLAN_KEYS, Config, flatten, schema
+from . import PLAN_KEYS, Config, flatten, hydra_conventions, schema
 from .checks import missing_header, missing_key, unknown_key
-from .hydra_private import ConfigLoader, apply_overrides, create_config_search_path
+from .hydra_private import (
+    ConfigLoader,
+    apply_overrides,
+    create_config_search_path,
+    keep_hydra_section,
+)
 
 
 def parse(overrides: Sequence[str]) -> list[Override]:
@@ -88,6 +93,8 @@ class Composer:
         for each in overrides:
             if each.key_or_group in ("hydra.run.dir", "hydra.sweep.dir"):
                 raise Refused(f"{each.key_or_group} has no effect here. Set run_dir instead.")
+            if each.key_or_group == "hydra/launcher" and "slurm" in str(each.value()):
+                raise Refused(hydra_conventions.USE_OUR_LAUNCHER)
         with self._in_plain_words(overrides):
             return self.loader.load_configuration(self.config_name, lines(overrides), mode)
 
@@ -97,12 +104,21 @@ class Composer:
         params = settings.hydra.sweeper.get("params") or {}
         return parse([f"{key}={value}" for key, value in params.items() if key not in own])
 
-    def compose(self, overrides: Sequence[Override]) -> DictConfig:
-        node = self.with_hydra(overrides)
-        HydraConfig.instance().set_config(node)  # for ${hydra:...}
-        with open_dict(node):
-            del node["hydra"]
+    def compose(
+        self, overrides: Sequence[Override], number: int = 0, sweep: Path | None = None
+    ) -> DictConfig:
+        return self.for_job(self.with_hydra(overrides), number, sweep)
+
+    def for_job(self, node: DictConfig, number: int = 0, sweep: Path | None = None) -> DictConfig:
+        hydra_conventions.fill_in(node.hydra, number, sweep)
+        keep_hydra_section(node)
         return node
+
+    def warn_of_hydra_settings(self, settings: DictConfig) -> None:
+        """`settings` is from `with_hydra`."""
+        usual: Any = self.loader.repository.load_config("hydra/job_logging/default")
+        for notice in hydra_conventions.notices(settings, OmegaConf.to_container(usual.config)):
+            warn(notice)
 
     def on_top_of(self, stored: Config, overrides: Sequence[Override]) -> DictConfig:
         """A stored config with overrides. A group's option replaces its whole section."""
@@ -119,6 +135,8 @@ class Composer:
         for name in ("logger", "launcher"):
             if "kind" not in stored[name] or stored[name]["kind"] != plain[name].get("kind"):
                 del defaults[name]
+        if stored["launcher"] and "restarts" in plain["launcher"]:  # a key of every launcher
+            defaults.setdefault("launcher", {"restarts": plain["launcher"]["restarts"]})
         node = OmegaConf.create(defaults)
         node.merge_with(OmegaConf.to_container(configs.as_node(stored)))
         for each in groups:
@@ -143,6 +161,8 @@ class Composer:
             yield
         except MissingConfigException as error:
             group, _, name = str(error.missing_cfg_file).rpartition("/")
+            if group == "hydra/launcher" and "slurm" in name:
+                raise Refused(hydra_conventions.USE_OUR_LAUNCHER) from None
             options = error.options or []
             missing = f"There is no {group or 'config'} named {name}.{did_you_mean(name, options)}"
             choices = f" There are: {', '.join(options)}." if options else ""

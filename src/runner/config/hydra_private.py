@@ -11,14 +11,29 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import _locate as locate
 from hydra._internal.utils import create_config_search_path
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
 __all__ = ["ConfigLoader", "create_config_search_path", "locate"]
 
 
 def apply_overrides(overrides: Sequence[Override], node: DictConfig) -> None:
     ConfigLoader._apply_overrides_to_config(list(overrides), node)
+
+
+def keep_hydra_section(node: DictConfig) -> None:
+    """Takes Hydra's section out of `node`, and keeps it for the node's ${hydra:...}."""
+    HydraConfig.instance().set_config(node)
+    vars(node)["_hydra_section"] = HydraConfig.instance().cfg
+    with open_dict(node):
+        del node["hydra"]
+
+
+def use_hydra_section_of(node: DictConfig) -> None:
+    """${hydra:...} reads a global, and another config may have been composed in the meantime."""
+    if "_hydra_section" in vars(node):
+        HydraConfig.instance().cfg = vars(node)["_hydra_section"]
 
 
 def combinations(overrides: Sequence[Override]) -> list[list[str]]:

@@ -91,6 +91,7 @@ class LauncherKeys(TypedDict, total=False):
     cpus_per_gpu: Count
     options: list[Name]
     rehearse: bool
+    restarts: Index
 
 
 class RunKeys(TypedDict, total=False):

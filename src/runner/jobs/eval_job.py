@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...data.identity import sharding
-from ...engine import precision, weights
+from ...engine import kernels, precision, weights
 from ...engine.data import Split
 from ...engine.evaluation import Evaluator, Scores
 from ...engine.skipped import Skipped
@@ -47,8 +47,10 @@ class EvalJob(Job):
             return self._evaluate()
 
     def _evaluate(self) -> str:
-        config, ranks = self.config, self.describe_ranks()
-        folder = RunFolder(distributed.on_rank_zero("naming the folder", lambda: config["run_dir"]))
+        ranks = self.describe_ranks()
+        run_dir = distributed.on_rank_zero("naming the folder", lambda: self.config["run_dir"])
+        config = self.config = self.config | {"run_dir": run_dir}
+        folder = RunFolder(run_dir)
         check_output(folder)
         self.folder = folder
         with activity.slow("building the data and the model"):
@@ -60,6 +62,8 @@ class EvalJob(Job):
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
         say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
         dtype = precision.dtype(self.trainer, self.device)
+        kernels.settle_fp32(self.device)
+        messages.other_precision(self.trainer, self.device, saved)
         if limit := self.trainer.eval_samples:
             warn(f"Only the first {limit} samples count. For all, set trainer.eval_samples=null.")
         evaluator = Evaluator(build.plan(config, self.device), dtype)
@@ -96,7 +100,7 @@ class EvalJob(Job):
         return task
 
     def _write(self, folder: RunFolder, scores: Scores, step: int) -> None:
-        configs.write(folder.config, self.config | {"run_dir": str(folder.path)})
+        configs.write(folder.config, self.config)
         Folder(folder).log(step, scores.media)
         folder.update_summary(
             status="finished",

@@ -1,13 +1,14 @@
 """What training, evaluating and checking have in common."""
 
-import os
 import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import torch
 
+from ...engine import kernels
 from ...utils import distributed, seeding
 from ...utils.errors import Failure
 from ..config import schema
@@ -43,15 +44,14 @@ def torch_settings(device: torch.device, deterministic: bool) -> Iterator[None]:
     """Sets torch up, and leaves a notebook's own settings and generators as they were."""
     with ExitStack() as undo:
         undo.enter_context(seeding.preserved(device))
-        if deterministic and not torch.are_deterministic_algorithms_enabled():
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-            undo.callback(torch.use_deterministic_algorithms, False)
+        undo.enter_context(kernels.chosen(device, deterministic))
         if device.type == "cuda":
-            cudnn = torch.backends.cudnn
-            undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-            cudnn.benchmark = not deterministic
             torch.cuda.set_device(device)
-            # No graph can be captured on the default stream, and DDP keeps its first stream.
-            undo.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
+            undo.enter_context(torch.cuda.stream(_main_stream(device)))
         yield
+
+
+@cache
+def _main_stream(device: torch.device) -> torch.cuda.Stream:
+    """No graph can be captured on the default stream, and DDP keeps its first stream."""
+    return torch.cuda.Stream(device)

@@ -4,8 +4,12 @@ import shlex
 import signal
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from ...engine import modes, precision
+import torch
+
+from ...engine import kernels, modes, precision
+from ...engine.config import TrainerConfig
 from ...engine.state import State
 from ...engine.stopping import StopDecision
 from ...utils.logging.console import number, say, short, warn
@@ -36,7 +40,10 @@ def opening(config: Config, ranks: str, built: Components) -> None:
     say(f"Run {short(Path(config['run_dir']))}")
     say(f"{type(model).__name__} with {parameters:,} parameters; {', '.join(sizes)} samples")
     steps = f"{built.state.total:,} steps of {built.plan.batch_size} samples"
-    say(f"{steps} on {ranks}, in {precision.name(trainer, device)}")
+    numbers = precision.name(trainer, device)
+    if numbers == "fp32" and device.type == "cuda":
+        numbers += f", {'with' if kernels.uses_tf32() else 'without'} TF32"
+    say(f"{steps} on {ranks}, in {numbers}")
     if frozen := [name for name, _ in modes.frozen_in_eval_mode(built.task)]:
         more = f" and {len(frozen) - 4} more" if frozen[4:] else ""
         say(f"Frozen, and kept in eval mode: {', '.join(frozen[:4])}{more}")
@@ -85,11 +92,14 @@ def reason(config: Config, status: str, decision: StopDecision | None) -> str:
     return f"Interrupted by {cause}, and saved."
 
 
-def timings(spent: Mapping[str, float]) -> dict[str, float]:
-    """This launch's seconds. Waiting for data is a part of training."""
-    parts = {name: spent.get(name, 0.0) for name in ("data", "validation", "saving")}
-    training = spent["loop"] - parts["validation"] - parts["saving"]
-    return {name: round(value, 3) for name, value in ({"training": training} | parts).items()}
+def other_precision(trainer: TrainerConfig, device: torch.device, saved: Mapping[str, Any]) -> None:
+    now = precision.name(trainer, device)
+    then = saved.get("precision", saved["config"]["trainer"]["precision"])
+    if trainer.precision == "auto" and then not in (now, "auto"):
+        warn(
+            f"trainer.precision=auto means {now} here, but the checkpoint was trained in {then}, "
+            f"so the numbers will differ a little. To keep that, set trainer.precision={then}."
+        )
 
 
 def closing(folder: RunFolder, profiled: bool = False) -> None:
@@ -106,10 +116,25 @@ def closing(folder: RunFolder, profiled: bool = False) -> None:
     if skipped := summary.get("skipped"):
         counts = f"{len(skipped['steps'])} steps and {len(skipped['samples'])} samples"
         say(f"  skipped  {counts}: summary.json lists them")
+    if (speed := summary.get("speed")) and speed["samples_per_second"]:
+        _show_speed(speed)
     if profiled:
         share = summary["seconds"]["data"] / max(summary["seconds"]["training"], 1e-3)
         say(f"  data  {share:.1%} of the training time was spent waiting for data")
         say(f"  trace {short(folder.path / 'profile')}")
+
+
+def _show_speed(speed: Mapping[str, Any]) -> None:
+    shares = ", ".join(f"{speed[f'{n}_share']:.0%} {n}" for n in ("data", "validation", "saving"))
+    memory = f"{speed['peak_memory_gib']:.1f} GiB"
+    if "peak_gpu_memory_gib" in speed:
+        memory += f", and {speed['peak_gpu_memory_gib']:.1f} GiB on a GPU"
+    say(f"  speed {speed['samples_per_second']:,.0f} samples/s; {shares}; peak memory {memory}")
+    if "slowest_rank" in speed:
+        who = f"rank {speed['slowest_rank']} on {speed['slowest_host']}"
+        say(
+            f"        the slowest is {who}: it works {speed['slowest_by']:.0%} longer than the rest"
+        )
 
 
 def how_to_resume(folder: RunFolder, command: str) -> None:

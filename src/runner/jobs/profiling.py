@@ -1,4 +1,4 @@
-"""Watches the training batches go by: times the waits, and drives the profiler."""
+"""Watches the training batches go by: times the waits, and drives profiler and speedometer."""
 
 import time
 from collections.abc import Generator, Iterator
@@ -8,23 +8,30 @@ from pathlib import Path
 from torch import profiler
 
 from ...engine.data import Batch
-from ...utils import activity, distributed
+from ...engine.state import State
+from ...utils import activity, distributed, signals
+from .speed import Speedometer
 
 TRACED_STEPS = 10
 
 
 def observed(
-    batches: Iterator[list[Batch]], traces: Path | None, steps: int
+    batches: Iterator[list[Batch]], state: State, speedometer: Speedometer, traces: Path | None
 ) -> Generator[list[Batch], None, None]:
     with ExitStack() as stack:
         stack.callback(getattr(batches, "close", lambda: None))  # ends the loader's workers
-        tracer = stack.enter_context(_tracer(traces, steps)) if traces else None
-        spent = activity.current.seconds
+        tracer = stack.enter_context(_tracer(traces, state.total - state.step)) if traces else None
+        spent, stop = activity.current.seconds, signals.stop
         while True:
             start = time.perf_counter()
-            batch = next(batches)
+            try:  # `leaving_if_stuck`, written out, since this runs in every step
+                stop.can_leave = signals.DATA
+                batch = next(batches)
+            finally:
+                stop.can_leave = ""
             spent["data"] += time.perf_counter() - start
             yield batch
+            speedometer.after_step(state.step)
             if tracer is not None:
                 tracer.step()
 

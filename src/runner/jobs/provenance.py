@@ -12,6 +12,7 @@ from ...utils import files
 from ...utils.project import ROOT
 from ...utils.run_folder import FORMAT, RunFolder
 from ...utils.secrets import redact
+from .request import Request
 
 SNAPSHOT_RECORD = "snapshot.json"
 _LIBRARIES = ("torch", "torchvision", "numpy", "hydra-core", "wandb")
@@ -41,13 +42,15 @@ def _git(*arguments: str) -> str:
 
 
 def record_launch(
-    folder: RunFolder, command: str, step: int, ranks: str, branch_point: str | None
+    folder: RunFolder, request: Request, step: int, ranks: str, branch_point: str | None
 ) -> str:
     """Adds this launch to run.json, and returns the run's id."""
     record: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "launches": []}
     record |= folder.read_record()
     if branch_point:
         record.setdefault("branched_from", branch_point)
+    if request.job:
+        record["job"] = request.job
     code = code_state()
     diff = f"launch-{len(record['launches']) + 1}.diff" if code["diff"] else None
     if diff:
@@ -56,7 +59,7 @@ def record_launch(
     launch = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": step,
-        "command": redact(command),
+        "command": redact(request.command),
         "host": platform.node(),
         "ranks": ranks,
         "commit": code["commit"],

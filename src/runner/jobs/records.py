@@ -48,6 +48,7 @@ class Records:
 
         path, existing = distributed.on_rank_zero("opening the run folder", lock)
         self.folder, self.is_open = RunFolder(path), not existing.done
+        self.config = self.config | {"run_dir": path}
         if not existing.resumable:
             self.begin(0)
             if self.request.restarted:
@@ -61,12 +62,19 @@ class Records:
         def write() -> None:
             branch_point = self.config["resume"]
             self.run_id = provenance.record_launch(
-                folder, self.request.command, step, self.ranks, branch_point
+                folder, self.request, step, self.ranks, branch_point
             )
             # Before the config: a finished run with a new config would pass for done.
             size = distributed.world_size()
             folder.update_summary(
-                status="running", reason=None, step=step, world_size=size, best=None, metrics={}
+                status="running",
+                reason=None,
+                step=step,
+                world_size=size,
+                best=None,
+                metrics={},
+                failed_at=None,
+                speed=None,
             )
             configs.write(folder.config, self.config)
             folder.rewind(step)
@@ -93,7 +101,8 @@ class Records:
             if summary["status"] not in DONE:
                 messages.how_to_resume(self.folder, self.request.resume_command)
 
-        distributed.on_rank_zero("closing the run", write)
+        with activity.timed("closing"):
+            distributed.on_rank_zero("closing the run", write)
         self.is_open = False  # nothing that happens now may change the summary
         self._release()
 
@@ -104,7 +113,8 @@ class Records:
             # A refusal leaves an existing run as it was, and so does a stop before it has begun.
             speaks = first or isinstance(failure, Interrupted)
             if isinstance(failure, RunFailed) or (self.begun and speaks):
-                folder.mark(failure)
+                step = activity.current.step if isinstance(failure, RunFailed) else None
+                folder.mark(failure, failed_at=step)
             self._close_logger()
             if isinstance(failure, RunFailed):
                 say(f"The run failed. The whole error is in {short(folder.error)}")

@@ -17,6 +17,7 @@ class Request:
     resume_command: str = "resume={}"  # the run's folder goes between the braces
     restarted: bool = False  # by SLURM or torchrun
     existing: ExistingRun | None = None  # what the launcher found in the folder, if it has looked
+    job: dict[str, Any] | None = None  # what a restart needs to get the same ${now:...}
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Request":

@@ -5,12 +5,10 @@ import socket
 import uuid
 from pathlib import Path
 
-from ...engine.checkpoints import save_barrier
+from ...engine.checkpoints import VISIBLE_SECONDS, save_barrier
 from ...utils import distributed, files
 from ...utils.errors import Refused
 from ...utils.run_folder import RunFolder
-
-VISIBLE_SECONDS = 60  # NFS may remember for that long that a name did not exist
 
 
 class RunLock:
@@ -48,7 +46,7 @@ def check_shared(folder: RunFolder, timeout: float) -> None:
         return mark
 
     mark = distributed.on_rank_zero("marking the run folder", leave_mark)
-    blind = save_barrier(mark.exists, min(timeout, VISIBLE_SECONDS))
+    blind = save_barrier(mark, b"", min(timeout, VISIBLE_SECONDS))
     hosts = distributed.all_gather_object(socket.gethostname())
     if blind:
         raise Refused(

@@ -4,13 +4,15 @@ import math
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from ...engine import loop, weights
-from ...engine.checkpoints import Checkpoints, best
+from ...engine import kernels, loop, precision, weights
+from ...engine.checkpoints import Checkpoints, best, read_on_all_ranks
 from ...engine.data import test_splits
 from ...engine.stopping import StopDecision, StopSync
-from ...utils import activity, checkpoint_file, distributed, signals
+from ...utils import activity, distributed, signals
 from ...utils.errors import Failure, Interrupted
+from ...utils.logging.console import warn
 from ...utils.run_folder import DONE, LAST, RunFolder
 from .. import build
 from ..build import Components
@@ -22,6 +24,7 @@ from .preflight import tried
 from .profiling import observed
 from .records import Records
 from .run_lock import check_shared
+from .speed import Speedometer
 
 
 class TrainJob(Job):
@@ -36,14 +39,15 @@ class TrainJob(Job):
         with signals.interruptible():  # there is nothing to save yet
             records = self.records = Records(self.request, self.describe_ranks())
             existing = records.open()
+            self.config = records.config  # with rank 0's folder
             if existing.done:
                 messages.already_done(records.folder, existing.changes)
                 return str(records.folder.path)
             built, checkpoints = self._set_up(records, existing)
             messages.opening(self.config, records.ranks, built)
             records.start_logging(built.state.step, built.state.total)
-        decision = self._train(records, built, checkpoints, deadline)
-        self._finish(records, built, decision)
+        decision, timings = self._train(records, built, checkpoints, deadline)
+        self._finish(records, built, decision, timings)
         return str(records.folder.path)
 
     def abandon(self, failure: Failure, arose_here: bool) -> None:
@@ -62,10 +66,9 @@ class TrainJob(Job):
             return resuming.survey(folder)
 
         found = distributed.on_rank_zero("reading checkpoints", survey)
+        saved = read_on_all_ranks(found.newest, timeout) if found.newest else None
         with activity.slow("building the data and the model"):
-            saved = None
-            if found.newest:
-                saved = checkpoint_file.read(found.newest, verify=False)  # `survey` has done that
+            if saved:
                 data, about_data = run_data.to_resume(config, saved, existing.changes)
             else:
                 data, about_data = run_data.to_start(config)
@@ -73,10 +76,13 @@ class TrainJob(Job):
 
         def make() -> Components:
             with activity.slow("building the data and the model"):
-                return build.components(config, data, self.device, saved)
+                made = build.components(config, data, self.device, saved)
+            kernels.settle_fp32(self.device)
+            return made
 
         built = tried(config, make)
-        description = {"config": config, "data": about_data}
+        trained_in = precision.name(self.trainer, self.device)
+        description = {"config": config, "data": about_data, "precision": trained_in}
         checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout)
 
         # Nothing can refuse the resume any more, so now the folder may change.
@@ -94,6 +100,7 @@ class TrainJob(Job):
 
         if saved:
             records.begin(logged_until)
+            messages.other_precision(self.trainer, self.device, saved)
             checkpoints.own_steps = {*saved["kept"], *saved.get("own_steps", ())}
             state.kept = distributed.on_rank_zero("tidying the run folder", take_over)
             checkpoints.own_steps = set(state.kept)
@@ -101,25 +108,46 @@ class TrainJob(Job):
 
     def _train(
         self, records: Records, built: Components, checkpoints: Checkpoints, deadline: float
-    ) -> StopDecision | None:
-        state = built.state
+    ) -> tuple[StopDecision | None, dict[str, Any]]:
+        """Returns why the loop was stopped, if it was, and its timings."""
+        state, train_step, loggers = built.state, built.train_step, records.loggers
         traces = records.folder.path / "profile" if self.trainer.profile else None
+        speedometer = Speedometer(built.plan, state.step, self.trainer.log_every, loggers)
+        stop_sync = StopSync(state.step, deadline, checkpoints.config.interval)
         source = built.data.splits["train"].train_batches(built.plan, state.step)
-        batches = observed(source, traces, state.total - state.step)
-        with closing(batches), activity.timed("loop"):
-            return loop.train(
-                self.trainer,
-                batches,
-                built.train_step,
-                built.callbacks,
-                built.validator,
-                state,
-                StopSync(state.step, deadline, checkpoints.config.interval),
-                checkpoints,
-                records.loggers,
-            )
+        with closing(observed(source, state, speedometer, traces)) as batches:
+            try:
+                decision = loop.train(
+                    self.trainer,
+                    batches,
+                    train_step,
+                    built.callbacks,
+                    built.validator,
+                    state,
+                    stop_sync,
+                    checkpoints,
+                    loggers,
+                )
+            except signals.CutShort:  # every rank waits for its next batch, so the state is whole
+                warn(
+                    f"The batch of step {state.step + 1} has not come, so the run stops before it."
+                )
+                if state.step == stop_sync.first_step:
+                    raise Interrupted(signals.stop.number) from None
+                decision = stop_sync.agree(state.step, train_step.metrics.fetch())
+                state.skipped.agree(train_step.metrics.take_skipped_steps())
+                train_step.synchronize(state.step)
+                loggers.flush()
+                checkpoints.save(state, train_step)
+            return decision, speedometer.finish(state.step)
 
-    def _finish(self, records: Records, built: Components, decision: StopDecision | None) -> None:
+    def _finish(
+        self,
+        records: Records,
+        built: Components,
+        decision: StopDecision | None,
+        timings: dict[str, Any],
+    ) -> None:
         status = built.state.outcome or "interrupted"
         metrics = self._score_the_best(records, built) if status in DONE else {}
         skipped = built.state.skipped
@@ -128,7 +156,7 @@ class TrainJob(Job):
             reason=messages.reason(self.config, status, decision),
             best=best(built.state),
             metrics=metrics,
-            seconds=messages.timings(activity.current.seconds),
+            **timings,
             **{"skipped": skipped.listed()} if skipped.steps or skipped.samples else {},
         )
         if decision and decision.signal:
@@ -143,8 +171,8 @@ class TrainJob(Job):
             return validated
         path = folder.path / entry["path"] if entry else folder.checkpoints / LAST
         with signals.interruptible():  # all is saved, so a signal may end the test at once
+            task, saved = built.task, read_on_all_ranks(path, self.trainer.timeout)
             with activity.slow("loading the best checkpoint"):
-                task, saved = built.task, checkpoint_file.read(path, verify=False)
                 if weights.misfits(task.state_dict(), weights.by_name(saved)):
                     # Later steps have changed its form, as by adding a buffer.
                     task = build.task(self.config, built.data.info, self.device, restoring=True)

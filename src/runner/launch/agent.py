@@ -1,23 +1,21 @@
-"""The process in which torch's launcher runs. `local.py` starts it, and they share a folder.
+"""The process in which torch's launcher runs. `local.py` starts it, and they share an exchange.
 
 Apart from the caller, the launcher cannot touch its signal handlers or run its script again, and
 it does not matter whether the caller has used CUDA.
 """
 
 import faulthandler
-import json
 import logging
 import os
 import signal
 import sys
-from pathlib import Path
 from typing import NoReturn
 
-from ...utils import files, signals
+from ...utils import signals
 from ...utils.errors import Failure, RunFailed, as_failure, exit_status, first_line, pack
-from ...utils.logging.console import flush_streams
 from ..jobs.request import Request
-from . import imports
+from . import exiting, imports
+from .exchange import Exchange
 from .rank_info import find_rank_info
 
 
@@ -38,11 +36,12 @@ def import_launcher() -> None:
         torch_private.import_for_optimizers()
 
 
-def main(exchange: Path, parent: int) -> NoReturn:
-    order = json.loads((exchange / "order.json").read_text())
+def main(paths: dict[str, str], parent: int) -> NoReturn:
+    exchange = Exchange(paths)
+    (order,) = exchange.read("order")
     signals.exit_with_parent(parent, whole_group=True)
     for number in signals.handled():
-        signal.signal(number, lambda number, _: files.write_text(exchange / "stop", str(number)))
+        signal.signal(number, lambda number, _: exchange.post("stop", number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)  # the fork server blocks them
     sys.path[:] = order["path"]
 
@@ -58,7 +57,7 @@ def main(exchange: Path, parent: int) -> NoReturn:
         run_id="job",
         max_restarts=0,
         signals_to_handle="SIGQUIT",  # the launcher would give the ranks only 30 s to save
-        logs_specs=DefaultLogsSpecs(log_dir=str(exchange / "logs")),
+        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
     )
     death = None
     try:
@@ -74,29 +73,35 @@ def main(exchange: Path, parent: int) -> NoReturn:
             "Start the same command on every node, each with its own launcher.node_rank, and check "
             "any firewall."
         )
-    if death and not (exchange / "failure.json").exists():
-        files.write_text(exchange / "death.json", json.dumps(pack(RunFailed(death))))
+    if death:
+        exchange.post("death", pack(RunFailed(death)))
     os._exit(0)
 
 
-def _run_rank(exchange: Path, agent: int) -> None:
+def _run_rank(exchange: Exchange, agent: int) -> None:
     signals.exit_with_parent(agent)
     faulthandler.enable()  # a crash in C code leaves a stack
     with imports.heavy():
         from . import rank
 
     def report(failure: Failure, _arose_here: bool) -> None:
-        files.write_text(exchange / "failure.json", json.dumps(pack(failure)))
+        exchange.post("failure", pack(failure))
 
-    request = Request.from_json(json.loads((exchange / "order.json").read_text())["request"])
+    def launchers_signal() -> int:
+        """The watchdog asks at every beat. So the command learns that it has someone to tell."""
+        if stops := exchange.read("stop"):
+            exchange.post("alive")
+        elif not exchange.read("started"):
+            exchange.post("started")
+        return stops[0] if stops else 0
+
+    request = Request.from_json(exchange.read("order")[0]["request"])
     with signals.listening():
         try:
-            (exchange / "started").touch()
-            result = rank.run(request, find_rank_info(), report, exchange / "stop")
+            result = rank.run(request, find_rank_info(), report, launchers_signal)
         except BaseException as error:
             failure = as_failure(error, f"Rank {os.environ['RANK']}, at start-up,")
-            if not (exchange / "failure.json").exists():
-                report(failure, True)
-            flush_streams()
-            os._exit(exit_status(failure))
-        files.write_text(exchange / "result.json", json.dumps(result))
+            report(failure, True)  # only the first report counts
+            exiting.at_once(exit_status(failure))
+        exchange.post("result", result)
+        exiting.tidy_up()

@@ -14,13 +14,13 @@ import sys
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import NoReturn
 
 from ...utils import signals
 from ...utils.logging.console import flush_streams
 from ..config import Config
 from . import agent, imports
+from .exchange import Exchange
 from .rank_info import find_rank_info
 
 
@@ -93,12 +93,12 @@ class ForkServer:
                     os._exit(1)
         theirs.close()
 
-    def start_agent(self, exchange: Path, environment: dict[str, str]) -> ForkedAgent | None:
+    def start_agent(self, exchange: Exchange, environment: dict[str, str]) -> ForkedAgent | None:
         """None if the server cannot give what a new process with `environment` would."""
         if not self.pid or _read_at_import(environment) != self.variables:
             return None
         try:
-            self.connection.send((exchange, environment))
+            self.connection.send((exchange.paths, environment))
             with signals.interruptible():  # the server may still be importing
                 return ForkedAgent(self.connection)
         except (EOFError, OSError):  # the server is gone
@@ -115,7 +115,7 @@ def _serve(connection: Connection) -> NoReturn:
     agent.import_launcher()
     server = os.getpid()
     while True:
-        exchange, environment = connection.recv()
+        paths, environment = connection.recv()
         child = os.fork()
         if child == 0:
             os.setsid()  # Ctrl-C reaches the command alone, which passes it on
@@ -123,7 +123,7 @@ def _serve(connection: Connection) -> NoReturn:
             connection.close()
             os.environ.clear()
             os.environ.update(environment)
-            agent.main(exchange, server)
+            agent.main(paths, server)
         while os.waitpid(child, os.WNOHANG)[0] == 0:
             if connection.poll(0.02):  # the command sends nothing now, so this is its end
                 raise EOFError

@@ -1,34 +1,61 @@
 """Starts this node's ranks through torch's launcher, waits for them, and leaves none behind."""
 
 import json
+import math
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import suppress
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ...utils import files, signals
+from ...utils import signals
 from ...utils.errors import Interrupted, Refused, RunFailed, unpack
+from ...utils.logging.console import complain, warn
 from ...utils.project import SOURCE
 from ...utils.rules import seconds
 from ...utils.run_folder import RunFolder
 from ..config import Config
 from ..jobs.request import Request
-from . import placement
+from . import placement, restarts
 from .agent import variables
+from .exchange import Exchange, opened
 from .fork_server import ForkedAgent, ForkServer
+from .rank import exit_seconds
+from .watchdog import STOP_SECONDS
 
+POLL_SECONDS = 0.02
 LINGER_SECONDS = 6.0  # how long ranks may take to go, once the job has a failure
 
 Agent = subprocess.Popen | ForkedAgent
 
 
 def run(request: Request, server: ForkServer | None) -> str | None:
+    failed_steps: list[int] = []
+    while True:
+        try:
+            return _launch(request, server)
+        except RunFailed as failure:
+            if (
+                request.kind != "train"
+                or not restarts.allowed(request.config)
+                or signals.stop.number
+            ):
+                raise
+            if not restarts.is_due(request.config, failed_steps):
+                raise
+            complain(f"The failure was: {failure}")
+        if request.config["trainer"]["nodes"] > 1:  # or this node would meet the others' old ranks
+            with signals.interruptible():
+                time.sleep(2 * LINGER_SECONDS)
+        request = replace(request, restarted=True, existing=None)
+
+
+def _launch(request: Request, server: ForkServer | None) -> str | None:
     config = request.config
     placement.check_importable(config)
     cpu = placement.device_type(config["trainer"]["device"]) == "cpu"
@@ -37,12 +64,12 @@ def run(request: Request, server: ForkServer | None) -> str | None:
         "path": [str(Path(entry).absolute()) for entry in sys.path],
         "launch": _launch_options(config, cpu),
     }
-    with tempfile.TemporaryDirectory(prefix="ranks-", ignore_cleanup_errors=True) as name:
-        exchange = Path(name)
-        (exchange / "order.json").write_text(json.dumps(order))
+    with opened() as exchange:
+        exchange.post("order", order)
         agent = _start_agent(exchange, _environment(config, cpu), server if cpu else None)
         try:
-            _wait(agent, exchange)
+            with _suspending_too(agent):
+                _wait(agent, exchange, config)
         except Interrupted as failure:
             _end_all(agent)
             _mark_if_running(request, failure)
@@ -52,11 +79,13 @@ def run(request: Request, server: ForkServer | None) -> str | None:
         return _outcome(request, exchange)
 
 
-def _start_agent(exchange: Path, environment: dict[str, str], server: ForkServer | None) -> Agent:
+def _start_agent(
+    exchange: Exchange, environment: dict[str, str], server: ForkServer | None
+) -> Agent:
     if server is not None and (forked := server.start_agent(exchange, environment)):
         return forked
     return subprocess.Popen(
-        [sys.executable, SOURCE / "bootstrap.py", exchange, str(os.getpid())],
+        [sys.executable, SOURCE / "bootstrap.py", json.dumps(exchange.paths), str(os.getpid())],
         env=environment,
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C reaches this process alone, which passes it on
@@ -99,16 +128,49 @@ def _environment(config: Config, cpu: bool) -> dict[str, str]:
     return environment
 
 
-def _wait(agent: Agent, exchange: Path) -> None:
-    deadline = float("inf")
-    while agent.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.02)
-        if signals.stop.number and not (exchange / "stop").exists():
-            if not (exchange / "started").exists():
-                raise Interrupted(signals.stop.number)
-            files.write_text(exchange / "stop", str(signals.stop.number))
-        if (exchange / "failure.json").exists():
-            deadline = min(deadline, time.monotonic() + LINGER_SECONDS)
+@contextmanager
+def _suspending_too(agent: Agent) -> Iterator[None]:
+    """Ctrl-Z reaches this process alone, so it passes that on."""
+
+    def suspend(_number: int, _frame: object) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(agent.pid, signal.SIGSTOP)
+            os.kill(agent.pid, signal.SIGCONT)  # it ends the ranks, should this process be killed
+            os.kill(os.getpid(), signal.SIGSTOP)  # returns after `fg` or `bg`
+            os.killpg(agent.pid, signal.SIGCONT)
+
+    with ExitStack() as undo:
+        if signals.handled() and signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            undo.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, suspend))
+        yield
+
+
+def _wait(agent: Agent, exchange: Exchange, config: Config) -> None:
+    """Time counts in turns of this loop, so that a suspended command loses none."""
+    left, silence, signs_of_life = math.inf, 0.0, 0
+    while agent.poll() is None and left > 0:
+        time.sleep(POLL_SECONDS)
+        left -= POLL_SECONDS
+        if exchange.read("failure"):
+            left = min(left, LINGER_SECONDS)
+        elif len(exchange.read("result")) == config["trainer"]["gpus"]:
+            left = min(left, exit_seconds(seconds(config["trainer"]["timeout"])))
+        elif number := signals.stop.number:
+            if not exchange.read("started"):  # there is nothing to save yet
+                raise Interrupted(number)
+            if not exchange.read("stop"):
+                exchange.post("stop", number)
+            silence += POLL_SECONDS
+            if (alive := len(exchange.read("alive"))) > signs_of_life:
+                silence, signs_of_life = 0.0, alive
+            if silence > STOP_SECONDS and not exchange.read("result"):
+                frozen = Interrupted(
+                    number, "Every rank is frozen, so it ends without saving again."
+                )
+                warn(str(frozen))
+                raise frozen
+            if silence > STOP_SECONDS:  # they are done, and only wait for a paused terminal
+                return
 
 
 def _end_all(agent: Agent) -> None:
@@ -122,16 +184,13 @@ def _end_all(agent: Agent) -> None:
     agent.wait()  # also if it had ended by itself
 
 
-def _outcome(request: Request, exchange: Path) -> str | None:
-    def read(name: str) -> Any:
-        return json.loads((exchange / name).read_text())
-
-    if (exchange / "failure.json").exists():
-        failure = unpack(read("failure.json"))
-    elif (exchange / "result.json").exists():
-        return read("result.json")
-    elif (exchange / "death.json").exists():
-        failure = unpack(read("death.json"))
+def _outcome(request: Request, exchange: Exchange) -> str | None:
+    if failures := exchange.read("failure"):
+        failure = unpack(failures[0])
+    elif results := exchange.read("result"):
+        return results[0]
+    elif deaths := exchange.read("death"):
+        failure = unpack(deaths[0])
     else:
         failure = RunFailed("The launcher died before the ranks were done.")
     if not isinstance(failure, Refused):

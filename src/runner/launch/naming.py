@@ -1,18 +1,28 @@
-"""The folder of a run that names none: a new one, unless this job was restarted."""
+"""A run's folder, where its name depends on the time. A restarted job must find it again."""
 
+import glob
 import hashlib
 import json
 import os
+import re
 import sys
 import uuid
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ...utils import files
 from . import rank_info
 
 RUNS = Path("runs")
-_calls = count()
+_ANY = "<any>"
+_calls, _configs = count(), count()
 
 
 def new_folder(suffix: str = "") -> Path:
@@ -20,18 +30,54 @@ def new_folder(suffix: str = "") -> Path:
     return RUNS.absolute() / name
 
 
-def folder_for_training() -> Path:
+def folder_for_training(kind: str = "") -> Path:
     """A requeue by SLURM and a restart by torchrun find their folder by the end of its name."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")  # LOGS/attempt_N/RANK/error.json
-    if "SLURM_JOB_ID" in os.environ:
-        job = label = f"job{os.environ['SLURM_JOB_ID']}"
-        restarted = rank_info.restarted()  # job ids come round again: a first start must not look
-    elif "attempt_" in error_file:
-        job, label, restarted = error_file.rpartition("attempt_")[0], "torchrun", True
-    else:
-        return new_folder()
-    # One job may hold several commands, and one script several calls of `fit`.
-    identity = json.dumps([job, sys.argv, next(_calls)])
-    suffix = f"_{label}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
-    earlier = sorted(RUNS.absolute().glob(f"*{suffix}")) if restarted else []
+    if (job := _this_job()) is None:
+        return new_folder(kind)
+    suffix = f"{kind}_{job.label}-{job.digest(next(_calls))}"
+    earlier = sorted(RUNS.absolute().glob(f"*{suffix}")) if job.may_be_restarted else []
     return earlier[-1] if earlier else new_folder(suffix)
+
+
+def keep_time_of_first_start(node: DictConfig, *, is_sweep: bool = False) -> dict[str, Any] | None:
+    """Gives each ${now:...} of a restarted job its first value. Returns what run.json must keep."""
+    if (job := _this_job()) is None:
+        return None
+    identity = job.digest(next(_configs))
+    with suppress(OmegaConfBaseException):  # the checks will say what is wrong
+        node.get("run_dir") if is_sweep else OmegaConf.to_container(node, resolve=True)
+    times = OmegaConf.get_cache(node)["now"]  # what the resolver has given, by its arguments
+    if not times:
+        return None
+    if job.may_be_restarted:
+        present = dict(times)
+        times.update({key: re.sub(r"[^/]+", _ANY, text) for key, text in present.items()})
+        folder = Path(str(node.run_dir or RUNS / _ANY)).expanduser().absolute()
+        times.update(present)
+        pattern = glob.escape(str(folder / (_ANY if is_sweep else "") / "run.json"))
+        records = Path("/").glob(re.sub(f"({_ANY})+", "*", pattern).lstrip("/"))
+        for record in sorted(records, key=lambda path: path.stat().st_mtime):  # the newest wins
+            if (stored := files.read_json(record).get("job", {})).get("id") == identity:
+                times.update({(pattern,): text for pattern, text in stored["now"].items()})
+    return {"id": identity, "now": {key[0]: text for key, text in times.items()}}
+
+
+@dataclass(frozen=True)
+class _Job:
+    name: str
+    label: str
+    may_be_restarted: bool
+
+    def digest(self, call: int) -> str:
+        """One job may hold several commands, and one script several calls of `fit`."""
+        return hashlib.sha256(json.dumps([self.name, sys.argv, call]).encode()).hexdigest()[:6]
+
+
+def _this_job() -> _Job | None:
+    if "SLURM_JOB_ID" in os.environ:
+        name = f"job{os.environ['SLURM_JOB_ID']}"
+        return _Job(name, name, rank_info.restarted())  # ids come round again, so not always
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")  # LOGS/attempt_N/RANK/error.json
+    if "attempt_" in error_file:
+        return _Job(error_file.rpartition("attempt_")[0], "torchrun", True)
+    return None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...utils.errors import Refused
 from ..config import Config, find_targets
+from . import cards
 from .rank_info import RankInfo
 
 CPU_RANK_LIMIT = 16  # on one node; each rank takes about 0.4 GB
@@ -28,11 +29,24 @@ def device_type(wish: str) -> str:
     installed = any(Path("/dev").glob("nvidia[0-9]*")) and "CUDA_VISIBLE_DEVICES" not in env
     if wish == "cuda" or allocated or (installed and "SLURM_JOB_ID" not in env):
         promise = "SLURM gave this job GPUs" if allocated else "This machine has a GPU"
+        import torch
+
         raise Refused(
             f"{'trainer.device=cuda' if wish == 'cuda' else promise}, but torch finds no working "
-            "CUDA. Check nvidia-smi and the torch build, or set trainer.device=cpu."
+            f"CUDA. {cards.why_no_cuda(torch.version.cuda, torch.__version__)}\n"
+            "Or set trainer.device=cpu."
         )
     return "cpu"
+
+
+def _check_cards(count: int) -> None:
+    import torch
+
+    for index in range(min(count, gpu_count())) if torch.version.cuda else ():
+        card = torch.cuda.get_device_properties(index)
+        capability, built_for = 10 * card.major + card.minor, torch.cuda.get_arch_list()
+        if problem := cards.why_no_kernels(card.name, capability, built_for, torch.__version__):
+            raise Refused(problem)
 
 
 def place(config: Config, rank_info: RankInfo | None) -> Config:
@@ -48,6 +62,8 @@ def place(config: Config, rank_info: RankInfo | None) -> Config:
             gpus = _ranks_here(gpus, device)
         else:
             gpus = _ranks_of(rank_info, gpus, nodes, device)
+        if device == "cuda":
+            _check_cards(gpus)
     if nodes == "auto":
         nodes = rank_info.nodes if rank_info else 1
 

@@ -2,9 +2,12 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from ...utils import signals
 
+# Variables that slurm/multinode.sh sets, for launcher.restarts.
+FAILED_STEPS, ASKS_FOR_RESTART = "INSTEP_FAILED_STEPS", "INSTEP_ASK_RESTART"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's ids for the batch script and for salloc's shell
 
 
@@ -30,16 +33,31 @@ def find_rank_info() -> RankInfo | None:
     # SLURM_NTASKS is also set in shells where no other task exists; a step's variables are not.
     in_step = int(env.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) < _FIRST_SPECIAL_STEP
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
-    if in_step and "SLURM_PTY_PORT" not in env and (tasks > 1 or "MASTER_PORT" in env):
+    if in_step and (tasks > 1 or "MASTER_PORT" in env) and not _is_below_a_shell():
         nodes = int(env["SLURM_STEP_NUM_NODES"])
         rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
         return RankInfo(rank, tasks, local_rank, -(-tasks // nodes), nodes, by_srun=True)
     return None
 
 
+def _is_below_a_shell() -> bool:
+    """The shell of `srun --pty` has a step's variables, though the other tasks do not run this.
+
+    All that it starts or submits inherits SLURM_PTY_PORT. But srun feeds a real first task through
+    a pipe, where that shell has a terminal, and a batch script has nothing.
+    """
+    env = os.environ
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID", "0") != "0":
+        return False
+    task = env.get("SLURM_TASK_PID")
+    is_the_task_itself = task == str(os.getpid()) and os.isatty(0)
+    return not (is_the_task_itself or Path(f"/proc/{task}/fd/0").is_fifo())
+
+
 def restarted() -> bool:
-    """Whether SLURM or torchrun has started this job again."""
-    return any(int(os.environ.get(f"{by}_RESTART_COUNT", 0)) for by in ("SLURM", "TORCHELASTIC"))
+    """Whether SLURM, our job script or torchrun has started this job again."""
+    counts = (int(os.environ.get(f"{by}_RESTART_COUNT", 0)) for by in ("SLURM", "TORCHELASTIC"))
+    return any(counts) or bool(os.environ.get(FAILED_STEPS)) or ASKS_FOR_RESTART in os.environ
 
 
 def exit_with_torchrun() -> None:

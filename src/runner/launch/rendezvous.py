@@ -4,6 +4,7 @@ import fcntl
 import ipaddress
 import json
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -44,7 +45,7 @@ def rendezvous(rank_info: RankInfo, timeout: float) -> Rendezvous:
         raise RunFailed(
             f"Rank {rank_info.rank} on {socket.gethostname()} cannot reach rank 0 at "
             f"{address}:{port} after {timeout:g}s. Check the address, that rank 0 has started, "
-            "and any firewall."
+            "and any firewall. The address is MASTER_ADDR, if that is exported."
         )
     try:
         store = connect(hosts)
@@ -66,21 +67,30 @@ def _endpoint(rank_info: RankInfo) -> tuple[str, int]:
     """Rank 0's address and port."""
     env = os.environ
     address, port = env.get("MASTER_ADDR"), env.get("MASTER_PORT")
-    if rank_info.by_srun and not address:
-        first = _scontrol("show", "hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
-        # A node's name need not resolve.
-        address = _scontrol("show", "node", first).partition("NodeAddr=")[2].split()[0]
+    # People export a loopback address in their .bashrc, for runs on one machine.
+    is_loopback = rank_info.nodes > 1 and re.match(r"localhost$|127\.", address or "")
+    if rank_info.by_srun and (not address or is_loopback):
+        address = _address_of_first_node() or address
+        if not address:
+            raise Refused("scontrol cannot name the first node. Export its address as MASTER_ADDR.")
     if rank_info.by_srun and not port:
         # Below the ports that Linux hands out, and another one for each step.
         port = str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 12000)
     return str(address), int(port or 29500)
 
 
+def _address_of_first_node() -> str | None:
+    """A node's name may not resolve, so SLURM is asked first. With PrivateData, it will not say."""
+    name = None
+    with suppress(OSError, subprocess.CalledProcessError):
+        name = _scontrol("show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
+        if found := re.search(r"NodeAddr=(\S+)", _scontrol("show", "node", name)):
+            return found[1]
+    return name
+
+
 def _scontrol(*arguments: str) -> str:
-    try:
-        return subprocess.check_output(["scontrol", *arguments], text=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise Refused(f"scontrol failed ({error}). Export MASTER_ADDR, rank 0's address.") from None
+    return subprocess.check_output(["scontrol", *arguments], text=True, stderr=subprocess.DEVNULL)
 
 
 # A store outlives a restart by torchrun, and still holds the last attempt's keys. So every rank

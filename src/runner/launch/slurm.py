@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -22,10 +23,12 @@ from . import placement, snapshot
 
 WARNING_SECONDS = 120  # before the time limit, to save in
 JOB_RECORD = "slurm-job.txt"
+ASKS_FOR_GPUS = re.compile(r"^--gpus(-per-task)?(=|$)|^-G|(^|[=,])(gres[:/])?gpu[:=]")
+OF_A_JOB = re.compile(r"SLURM_(ARRAY|CPU|GPU|MEM|NPROCS|NTASKS|PTY|RESTART|STEP|TRES)")
 
 
 def submit(request: Request) -> str:
-    if request.kind != "train":
+    if request.kind == "eval":
         raise Refused("launcher=slurm submits training. Start this command with srun instead.")
     folder = Path(request.config["run_dir"])
     submit_all([request], folder, array=False)
@@ -46,7 +49,8 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     _check_not_queued(folder)
     for request in requests:
         placement.check_importable(request.config)
-    if config["launcher"]["rehearse"] and not array:  # a sweep has tried its trials already
+    trains = requests[0].kind == "train"
+    if config["launcher"]["rehearse"] and trains and not array:  # a sweep has tried its trials
         with signals.interruptible():
             preflight.run_preflight(config)
 
@@ -60,12 +64,10 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
         f"--output={str(folder).replace('%', '%%')}/{log}",
         *([f"--array=0-{len(requests) - 1}"] if array else []),
         *_options(config),
-        *(str(code / "slurm" / "multinode.sh"), "--submitted", str(code / "requests.json")),
+        *(str(_job_script(code)), "--submitted", str(code / "requests.json")),
     ]
-    environment = os.environ | {
-        "INSTEP_PROJECT": str(code),
-        "INSTEP_PYTHON": sys.executable,
-    }
+    # From inside another job, its variables would pass for the new job's own.
+    environment = {k: v for k, v in os.environ.items() if not OF_A_JOB.match(k)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         shutil.rmtree(code)
@@ -75,6 +77,18 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     (folder / JOB_RECORD).write_text(job)
     say(f"Submitted job {job}" + (f", an array of {len(requests)} trials." if array else "."))
     say(f"  log  {short(folder / log.replace('%a', '*'))}")
+
+
+def _job_script(code: Path) -> Path:
+    """multinode.sh, with the snapshot written into it: SBATCH_EXPORT=NONE would drop a variable."""
+    lines = (code / "slurm" / "multinode.sh").read_text("utf-8").splitlines(keepends=True)
+    lines = [line for line in lines if not line.startswith("#SBATCH --gpus-per-node")]
+    first_command = next(n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
+    variables = [f"INSTEP_PROJECT={code}", f"INSTEP_PYTHON={sys.executable}"]
+    lines.insert(first_command, f"export {shlex.join(variables)}\n")
+    script = code / "job.sh"
+    script.write_text("".join(lines), "utf-8")
+    return script
 
 
 def _options(config: Config) -> list[str]:
@@ -91,6 +105,8 @@ def _options(config: Config) -> list[str]:
         "signal": f"B:USR1@{int(min(WARNING_SECONDS, limit / 4))}",
         **{key: launcher[key] for key in ("partition", "account", "qos", "constraint", "mem")},
     }
+    if any(map(ASKS_FOR_GPUS.search, launcher["options"])):  # SLURM rejects a second way to ask
+        del options["gpus-per-node"]
     named = [f"--{name}={value}" for name, value in options.items() if value is not None]
     return named + launcher["options"]
 
@@ -104,10 +120,3 @@ def _check_not_queued(folder: Path) -> None:
             raise Refused(
                 f"Job {job} is already queued or running for {folder}. First: scancel {job}"
             )
-
-
-def queued_request(file: Path) -> Request:
-    """Inside the job: what `submit_all` queued."""
-    requests = json.loads(file.read_text())
-    sys.path.insert(0, str(file.parent / "modules"))
-    return Request.from_json(requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])

@@ -1,6 +1,7 @@
 """A copy of the code for a queued job."""
 
 import json
+import os
 import shutil
 import site
 import sys
@@ -13,6 +14,7 @@ from ...utils.project import PACKAGE, ROOT, SOURCE
 from ...utils.secrets import holds_key
 from ..config import Config, find_targets
 from ..jobs import provenance
+from ..jobs.request import Request
 
 SIZE_LIMIT = 200 * 2**20
 _LEFT_OUT = ("__pycache__", "runs", "wandb")
@@ -70,3 +72,10 @@ def _own_modules(configs: list[Config]) -> set[Path]:
     named = {target.partition(".")[0] for target in find_targets(configs)}
     homes = {paths[name].parent for name in named & paths.keys()}
     return {path for path in paths.values() if path.parent in homes}
+
+
+def queued_request(file: Path) -> Request:
+    """Inside the job: what `slurm.submit_all` queued."""
+    requests = json.loads(file.read_text())
+    sys.path.insert(0, str(file.parent / "modules"))
+    return Request.from_json(requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])

@@ -9,7 +9,7 @@ from ...utils.run_folder import RunFolder
 from ..jobs import existing_run, messages
 from ..jobs.eval_job import check_output
 from ..jobs.request import Request
-from . import local, naming, placement, rank, slurm
+from . import local, naming, placement, rank, restarts, slurm
 from .fork_server import ForkServer
 from .rank_info import find_rank_info, restarted
 
@@ -18,7 +18,10 @@ def prepare(request: Request) -> Request:
     """Settles the ranks and the folder, and refuses what can be refused before a rank starts."""
     rank_info = find_rank_info()
     config = placement.place(request.config, rank_info)
-    if request.kind != "check" and config["run_dir"] is None:
+    if request.kind == "check":  # a new folder, inside run_dir if there is one
+        own = naming.new_folder("_check")
+        config = config | {"run_dir": str(Path(config["run_dir"] or own.parent, own.name))}
+    elif config["run_dir"] is None:
         training = request.kind == "train"
         path = naming.folder_for_training() if training else naming.new_folder("_eval")
         config = config | {"run_dir": str(path)}
@@ -39,13 +42,18 @@ def start(
     """Runs a prepared request. With `apart`, even a single rank gets a process of its own."""
     config, rank_info = request.config, find_rank_info()
     if rank_info is not None:
+        restarts.warn_if_no_one_restarts(config, rank_info)
         folder = rank.run(request, rank_info, _show_once)
     elif request.existing and request.existing.done:
         folder = config["run_dir"]
         messages.already_done(RunFolder(folder), request.existing.changes)
     elif config["launcher"]["kind"] == "slurm":
         folder = slurm.submit(request)
-    elif apart or config["trainer"]["gpus"] * config["trainer"]["nodes"] > 1:
+    elif (
+        apart
+        or restarts.allowed(config)
+        or config["trainer"]["gpus"] * config["trainer"]["nodes"] > 1
+    ):
         folder = local.run(request, server)
     else:  # in this process, so that breakpoint() works
         folder = rank.run(request, None, lambda failure, arose_here: None)

@@ -28,7 +28,8 @@ class Run:
     @property
     def config(self) -> DictConfig:
         """The resolved config, as config.yaml has it."""
-        return configs.as_node(configs.read(RunFolder(self.folder).config))
+        stored = configs.read(RunFolder(self.folder).config)
+        return configs.as_node(configs.with_run_dir(stored, self.folder))
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -69,7 +70,8 @@ class Run:
 
         saved, cpu = self._checkpoint(), torch.device("cpu")
         with seeding.preserved():
-            task = build.task(saved["config"], saved["data"]["info"], cpu, restoring=True)
+            config = saved["config"] | {"run_dir": str(self.folder)}
+            task = build.task(config, saved["data"]["info"], cpu, restoring=True)
         weights.restore(task, saved)
         return task.trained_model().eval()
 

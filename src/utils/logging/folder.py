@@ -1,6 +1,9 @@
-"""metrics.jsonl and media/ in the run folder."""
+"""metrics.jsonl, speed.jsonl and media/ in the run folder."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 import PIL.Image
 
@@ -16,6 +19,10 @@ class Folder(BuiltInLogger):
 
     def log_numbers(self, step: int, values: Numbers) -> None:
         with self.folder.metrics.open("a", encoding="utf-8") as file:
+            file.write(files.to_json({"step": step, **values}))
+
+    def log_speed(self, step: int, values: Mapping[str, Any]) -> None:
+        with suppress(OSError), self.folder.speed.open("a", encoding="utf-8") as file:
             file.write(files.to_json({"step": step, **values}))
 
     def log_media(self, step: int, name: str, item: Media) -> None:

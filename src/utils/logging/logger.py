@@ -42,6 +42,9 @@ class BuiltInLogger(Logger):
 
     def log_media(self, step: int, name: str, item: Media) -> None: ...
 
+    def log_speed(self, step: int, values: Mapping[str, Any]) -> None:
+        """Timings and memory. They differ from run to run, so they are kept apart."""
+
     def progress(self, step: int) -> None:
         """Called about once a second, while the GPU is busy."""
 
@@ -71,6 +74,9 @@ class Loggers:
         if values:
             self._call("log", step, dict(values))
 
+    def log_speed(self, step: int, values: Mapping[str, Any]) -> None:
+        self._call("log_speed", step, values)
+
     def progress(self, step: int) -> None:
         self._call("progress", step)
 
@@ -82,21 +88,28 @@ class Loggers:
         self._own, self._tracker = [], None
 
     def _call(self, method: str, *arguments: Any) -> None:
+        if not (self._own or self._tracker):
+            return
         call = methodcaller(method, *arguments)
-        for logger in self._own:
-            call(logger)
+        with activity.timed("logging"):
+            for logger in self._own:
+                call(logger)
         tracker = self._tracker
         # A user's logger may have a `flush` of its own, which is not ours to call.
         if tracker is None or not (method in vars(Logger) or isinstance(tracker, BuiltInLogger)):
             return
         try:
-            with activity.slow("logging", alone=True):
+            with activity.slow("logging", alone=True), activity.timed("logging"):
                 call(tracker)
         except Exception as error:
             self._tracker = None
             _warn_of(error)
             if isinstance(tracker, BuiltInLogger):
                 tracker.discard()
+
+
+def speed_as_metrics(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"speed/{name}": value for name, value in values.items()}
 
 
 def _warn_of(error: Exception) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..metric_names import is_test
 from .console import aligned
-from .logger import BuiltInLogger, Numbers
+from .logger import BuiltInLogger, Numbers, speed_as_metrics
 from .media import Histogram, Image, Media, Text
 
 
@@ -23,6 +23,10 @@ class TensorBoard(BuiltInLogger):
     def log_numbers(self, step: int, values: Numbers) -> None:
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
+
+    def log_speed(self, step: int, values: Mapping[str, Any]) -> None:
+        metrics = speed_as_metrics(values).items()
+        self.log_numbers(step, {k: value for k, value in metrics if not isinstance(value, str)})
 
     def log_media(self, step: int, name: str, item: Media) -> None:
         if isinstance(item, Image):

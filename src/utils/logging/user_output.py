@@ -72,9 +72,10 @@ def captured() -> Iterator[None]:
             undo.callback(setattr, sys, name, tee.without_log)
             # Handlers that were made before, as by `basicConfig`, hold on to the old stream.
             for handler in (handler for logger in (root, *named) for handler in logger.handlers):
-                if vars(handler).get("stream") is tee.without_log:
+                old = vars(handler).get("stream")
+                if old is tee.without_log or old is getattr(sys, f"__{name}__"):
                     vars(handler)["stream"] = tee
-                    undo.callback(vars(handler).update, stream=tee.without_log)
+                    undo.callback(vars(handler).update, stream=old)
 
         has_own_set_up = any(isinstance(getattr(h, "stream", None), Tee) for h in root.handlers)
         if root.level == logging.WARNING and not has_own_set_up:

@@ -14,7 +14,7 @@ from ..errors import first_line
 from ..run_folder import DONE
 from . import wandb_calls
 from .console import say, short, warn
-from .logger import BuiltInLogger, Numbers
+from .logger import BuiltInLogger, Numbers, speed_as_metrics
 from .media import Histogram, Image, Media, Text
 
 CONNECT_SECONDS = 20
@@ -66,15 +66,19 @@ class Wandb(BuiltInLogger):
             disable_git=True,
             save_code=False,
         )
+        # Where the config says nothing, W&B's own variables apply.
+        keys = ("project", "entity", "group", "name")
+        labels: Any = {key: str(self.options[key]) for key in keys if self.options[key] is not None}
+        labels.setdefault("name", os.environ.get("WANDB_NAME") or self.folder.name)
         run = wandb.init(
             id=run_id,
-            resume="allow" if mode == "online" else None,
-            name=self.options["name"] or self.folder.name,
+            resume="allow",  # offline too, or `wandb sync` lets each launch overwrite the last
             dir=self.folder,
             mode=mode,
             reinit="create_new",
             settings=settings,
-            **{key: self.options[key] for key in ("project", "entity", "group", "tags")},
+            tags=self.options["tags"] or None,
+            **labels,
         )
         run.config.update(config, allow_val_change=True)
         # W&B drops a point whose own step goes back, as ours does on a resume.
@@ -83,6 +87,9 @@ class Wandb(BuiltInLogger):
 
     def log_numbers(self, step: int, values: Numbers) -> None:
         self.waiting.append({"step": step, **values})
+
+    def log_speed(self, step: int, values: Mapping[str, Any]) -> None:
+        self.log_numbers(step, speed_as_metrics(values))
 
     def progress(self, step: int) -> None:
         # `log` comes when the GPU stands idle, and this while it is busy.

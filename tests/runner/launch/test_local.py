@@ -4,16 +4,18 @@ import os
 import pty
 import re
 import shutil
+import socket
 import struct
 import subprocess
 import sys
 import termios
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from tests import ROOT
+from tests import ROOT, kit
 from tests.helpers import TINY, TRAIN, assert_same_run, summary
 
 
@@ -93,7 +95,21 @@ def test_a_terminal_gets_one_progress_bar():
     assert re.search(r"━.* 5\d/60 loss [\d.]+  [\d,]+ samples/s  0:00:\d\d left", text)
 
 
-def test_the_cluster_check_lists_the_ranks_and_their_bandwidth(start):
-    output = start(*TRAIN, "--check", "trainer.gpus=2", "trainer.device=cpu").ends().output
-    assert re.findall(r"rank (\d)  host \S+  device cpu", output) == ["0", "1"]
-    assert re.search(r"[\d.]+ GB/s", output) and not Path("runs").exists()
+def test_the_slowest_rank_is_named_and_the_timings_stay_out_of_the_metrics(tiny):
+    done = tiny("trainer.gpus=3", f"task._target_={__name__}.Uneven", "logger=wandb").ends()
+    speed, host = summary("run")["speed"], socket.gethostname()
+    assert (speed["slowest_rank"], speed["slowest_host"]) == (2, host)
+    assert f"the slowest is rank 2 on {host}" in done.output
+    lines = [json.loads(line) for line in Path("run/speed.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(4, 61, 4))
+    assert all(line.keys() == {"step", *speed} for line in lines)
+    # Steps 9 to 12 hold a validation, and steps 5 to 8 a save.
+    assert lines[2]["validation_share"] > 0 == lines[1]["validation_share"]
+    assert lines[1]["saving_share"] > 0 == lines[0]["saving_share"]
+    assert "speed" not in Path("run/metrics.jsonl").read_text()
+    assert b"speed/slowest_rank" in next(Path("run/wandb").glob("offline*/*.wandb")).read_bytes()
+
+
+class Uneven(kit.Scripted):
+    def misbehave(self, step):
+        time.sleep(0.08 if kit.rank() == 2 else 0.06)

@@ -3,8 +3,10 @@
 import csv
 import json
 import os
+import pty
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -93,7 +95,8 @@ def test_the_scripts_are_clean_under_shellcheck():
 
 def test_before_the_time_limit_the_job_saves_requeues_and_ends_with_the_same_bits(inject, unbroken):
     notes, text = inject(**DAWDLE), """a b, "c" $HOME `id` ; *"""
-    job = sbatch(*TWO_NODES, "logger=wandb", f"+vars.text='{text}'")
+    timed = ["run_dir=runs/${now:%H-%M-%S}", "+vars.day=${now:%S}"]
+    job = sbatch(*TWO_NODES, "logger=wandb", f"+vars.text='{text}'", *timed)
     dawdling(notes)
     ask("scancel", "--batch", "--signal=USR1", job)  # what --signal=B:USR1@120 sends
     hurry_once_requeued(job, notes)
@@ -102,6 +105,7 @@ def test_before_the_time_limit_the_job_saves_requeues_and_ends_with_the_same_bit
     assert_same_run(folder, unbroken(2))
     assert checkpoint(folder)["config"]["vars"]["text"] == text
     assert "Interrupted by SIGUSR1" in logs() and "Resuming at step" in logs()
+    assert "have changed" not in logs()
     ids = [path.name.rpartition("-")[2] for path in folder.glob("wandb/offline-run-*")]
     assert ids == [json.loads((folder / "run.json").read_text())["id"]] * 2
 
@@ -163,24 +167,107 @@ def test_two_jobs_share_a_node_and_each_takes_sbatchs_flags():
     wrong = sbatch("-N1", *TWO_NODES, "trainer.nodes=2")
     assert (ended(check)["JobState"], ended(wrong)["ExitCode"]) == ("COMPLETED", "2:0"), logs()
     assert (
-        "All 4 ranks met" in logs()
+        "All checks passed" in logs()
         and "trainer.nodes=2, but this job was started with 1 nodes" in logs()
     )
 
 
-@pytest.mark.parametrize(
-    ("flags", "tasks"),
-    [
-        ("", 16),
-        ("-N1 --ntasks-per-node=1 -c 32", 8),
-        ("-N1 --gres=gpu:3 -c 8", 3),
-        ("--gpus-per-node=0 --ntasks-per-node=3", 6),
-    ],
-)
-def test_the_script_starts_a_task_for_each_gpu(flags, tasks):
-    Path("src/train.py").write_text("print('a task')")
-    assert ended(sbatch(*flags.split(), "slurm/multinode.sh"))["JobState"] == "COMPLETED", logs()
-    assert logs().count("a task") == tasks
+# Each task prints its GPUs, its rank as the project sees it, and where rank 0 listens.
+TELL = """
+import bootstrap, importlib, os
+found = importlib.import_module(f"{bootstrap.adopt()}.runner.launch.rank_info").find_rank_info()
+rank, size = (found.rank, found.world_size) if found else (None, None)
+gpus = len(os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split())
+print(f"task {rank} of {size} sees {gpus} GPUs; {os.environ.get('MASTER_ADDR')}")
+"""
+SHAPES = {  # sbatch's flags: the tasks, and the GPUs that each one sees
+    "": (16, 8),
+    "-N1 --ntasks-per-node=1 -c 32": (8, 8),
+    "-N1 --gres=gpu:3 -c 8": (3, 3),
+    "--gpus-per-node=0 --ntasks-per-node=3": (6, 0),
+    "--exclusive --gpus-per-node=2": (4, 2),
+    "--gpus-per-node=0 --gpus-per-task=1 --ntasks-per-node=2 -c4": (4, 2),
+    "--gpus-per-node=0 --gres=gpu:a100:2": (4, 2),
+    "--gpus-per-node=2 --hint=nomultithread --ntasks-per-node=2 -c4": (4, 2),
+    "--gpus-per-node=1 --export=NONE": (2, 1),
+}
+
+
+def tasks_of(job):
+    assert ended(job)["JobState"] == "COMPLETED", logs()
+    found = re.findall(
+        r"task (\w+) of (\w+) sees (\d+) GPUs;", Path(f"slurm-{job}.out").read_text()
+    )
+    return sorted((int(rank), int(size), int(gpus)) for rank, size, gpus in found)
+
+
+def test_the_script_starts_a_task_for_each_gpu_that_was_asked_for():
+    Path("src/train.py").write_text(TELL)
+    Path(".venv").symlink_to(sys.prefix)  # for the job that inherits no PATH
+    jobs = {flags: sbatch(*flags.split(), "slurm/multinode.sh") for flags in SHAPES}
+    for flags, (tasks, gpus) in SHAPES.items():
+        assert tasks_of(jobs[flags]) == [(rank, tasks, gpus) for rank in range(tasks)], flags
+
+
+def test_a_job_with_too_few_cpus_is_refused_with_the_flags_that_help():
+    job = sbatch("--mincpus=1", "--hint=nomultithread", "slurm/multinode.sh")
+    assert ended(job)["ExitCode"] == "2:0" and "--ntasks-per-node=8 --cpus-per-task=4" in logs()
+
+
+def test_from_an_interactive_shell_jobs_have_ranks_and_a_plain_command_has_none():
+    Path("src/train.py").write_text(TELL)
+    Path("own.sh").write_text("#!/bin/sh\npython src/train.py > alone\nsrun python src/train.py")
+    script = """python src/train.py > in-shell
+        sbatch --parsable --gpus-per-node=1 slurm/multinode.sh > ours
+        sbatch --parsable --nodes=2 --ntasks=2 own.sh > own; true"""
+    ours, theirs = pty.openpty()
+    with open(ours), open(theirs) as terminal:  # noqa: PTH123
+        shell = [
+            "srun",
+            "--pty",
+            "--ntasks=2",
+            "sh",
+            "-c",
+            f'[ "$SLURM_PROCID" = 1 ] && exit; {script}',
+        ]
+        subprocess.run(shell, stdin=terminal, stdout=terminal, check=True)
+    assert tasks_of(Path("ours").read_text().strip()) == [(0, 2, 1), (1, 2, 1)]
+    assert tasks_of(Path("own").read_text().strip()) == [(0, 2, 0), (1, 2, 0)]
+    assert all("task None" in Path(name).read_text() for name in ("in-shell", "alone"))
+
+
+@pytest.fixture
+def private_nodes(monkeypatch):
+    """PrivateData=nodes does not bind root, so this scontrol answers as it does to others."""
+    Path("bin").mkdir()
+    denial = '[ "$2" = node ] && { echo "Access/permission denied" >&2; exit 1; }'
+    Path("bin/scontrol").write_text(f'#!/bin/sh\n{denial}\nexec {shutil.which("scontrol")} "$@"\n')
+    Path("bin/scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
+
+
+def test_the_address_is_found_without_scontrol_and_an_exported_one_is_kept_if_it_can_work(
+    private_nodes, monkeypatch
+):
+    Path("src/train.py").write_text(TELL)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.7")
+    one, two = (sbatch(f"-N{n}", "--gpus-per-node=1", "slurm/multinode.sh") for n in (1, 2))
+    assert len(tasks_of(one)) == 1 and "; 127.0.0.7" in Path(f"slurm-{one}.out").read_text()
+    assert len(tasks_of(two)) == 2 and logs().count(f"; {socket.gethostname()}") == 2
+    assert logs().count("MASTER_ADDR=127.0.0.7 does not lead") == 1
+
+
+def test_a_job_restarts_after_a_death_and_gives_up_at_the_second_in_one_step(inject, unbroken):
+    dies = {"what": "kill", "rank": 1, "step": 25}
+    inject(**{"in turn": [dies]})
+    healed = sbatch(*TWO_NODES, "launcher.restarts=1", "run_dir=at/${now:%H-%M-%S}")
+    inject(**dies)
+    doomed = sbatch(*TWO_NODES, "launcher.restarts=5")
+    assert (ended(healed)["JobState"], ended(doomed)["JobState"]) == ("COMPLETED", "FAILED"), logs()
+    (folder,) = Path("at").iterdir()
+    assert_same_run(folder, unbroken(2))
+    assert len(list(Path("runs").iterdir())) == 1 and "failed twice at step 25" in logs()
+    assert logs().count("Resuming at step 21") == logs().count("Starting the run again") == 2
 
 
 def submit(start, *words):
@@ -196,15 +283,19 @@ def submit(start, *words):
     return done
 
 
-def test_a_submitted_job_runs_its_snapshot_with_the_sites_options(start, inject, unbroken):
+def test_a_submitted_job_runs_its_snapshot_with_the_sites_options(
+    start, inject, unbroken, monkeypatch
+):
     inject()
+    unbroken(2)
+    monkeypatch.setenv("SBATCH_EXPORT", "PYTHONPATH")  # like NONE, but the tests' modules need it
     Path("conf/local/default.yaml").write_text(
         "# @package _global_\nlauncher:\n  partition: urgent\n"
     )
     words = [
         "trainer.nodes=2",
         "launcher.time=90m",
-        "launcher.options=['--hold']",
+        "launcher.options=['--hold','--gres=gpu:a100:1']",
         "run_dir='100% mine'",
     ]
     output = submit(start, *words).output

@@ -13,7 +13,9 @@ from tests.helpers import (
     TORCHRUN,
     TRAIN,
     assert_same_run,
+    behind_a_mount,
     checkpoint,
+    fit_tiny,
     free_port,
     summary,
 )
@@ -134,11 +136,26 @@ def test_launcher_torchrun_joins_nodes_and_the_survivor_ends_when_one_dies(start
     assert "lost its connection" in first.output and "Traceback" not in first.output
 
 
+@pytest.mark.parametrize("interface", ["nothing0", "lo"])
+def test_a_wrong_network_interface_on_one_node_ends_both(start, hosts, interface):
+    (first, second), address = hosts
+    wrong = [*second, "env", f"GLOO_SOCKET_IFNAME={interface}"]
+    for node in two_launchers(start, ([first, wrong], address), "trainer.timeout=2s"):
+        assert "GLOO_SOCKET_IFNAME and NCCL" in node.ends(1, within=90).output
+        assert "Traceback" not in node.output
+
+
+def test_a_node_that_sees_an_older_checkpoint_does_not_resume_from_it(start):
+    fit_tiny("run", "trainer.max_steps=14")
+    stale = behind_a_mount("mount --bind run/checkpoints/previous.pt run/checkpoints/last.pt")
+    nodes = two_launchers(start, ([[], stale], "127.0.0.1"), "run_dir=run", "trainer.timeout=3s")
+    for node in nodes:
+        assert "Ranks [1] do not see the same" in node.ends(1).output and not node.notes("seen")
+
+
 def test_a_folder_that_one_node_cannot_see_is_reported_at_start_up(start):
-    if subprocess.run(["sh", "-c", "unshare --mount true"], capture_output=True).returncode:
-        pytest.skip("needs the right to make a mount namespace")
     Path("disk").mkdir()
-    hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none disk && exec "$@"', "sh"]
+    hide = behind_a_mount("mount -t tmpfs none disk")
     nodes = two_launchers(
         start, ([[], hide], "127.0.0.1"), "run_dir=disk/run", "trainer.timeout=2s"
     )

@@ -2,10 +2,12 @@
 
 import re
 import socket
+import threading
 from pathlib import Path
 
 import pytest
 
+from tests import kit
 from tests.helpers import summary
 
 
@@ -61,3 +63,34 @@ def test_a_collective_on_one_rank_only_is_explained(tiny):
     output = tiny("trainer.gpus=2", "trainer.timeout=3s", fault=fault).ends(1).output
     assert re.findall(r"Rank (\d) on \S+ did not arrive at step 13", output) == ["0"]
     assert "dist.all_reduce(torch.zeros(3))" in output and "every rank must call it" in output
+
+
+def test_a_lone_rank_that_gets_nowhere_says_so_and_goes_on(tiny):
+    fault = {"what": "dawdle", "step": 60, "seconds": 4}
+    output = tiny("trainer.timeout=2s", fault=fault).ends().output
+    assert output.count("Rank 0 has made no progress at step 60") == 1 and "in dawdle" in output
+
+
+class StuckInFirstAllReduce(kit.Scripted):
+    def __init__(self, model):
+        super().__init__(model)
+        if kit.rank() == 1:
+            model[0].weight.register_hook(lambda _: kit.sleep_for_ever())
+
+
+def test_the_first_collectives_are_watched_though_the_model_is_still_being_built(tiny):
+    task = f"task._target_={__name__}.StuckInFirstAllReduce"
+    output = tiny("trainer.gpus=2", "trainer.timeout=2s", task).ends(1, within=90).output
+    assert re.findall(r"Rank (\d) on \S+ did not arrive while setting up DDP", output) == ["1"]
+    assert "sleep_for_ever" in output and "NCCL_DEBUG" in output
+
+
+class NeverExits(kit.Scripted):
+    def __init__(self, model):
+        super().__init__(model)
+        threading.Thread(target=kit.sleep_for_ever).start()
+
+
+def test_ranks_that_cannot_exit_are_ended_and_the_run_counts(tiny):
+    tiny("trainer.gpus=2", "trainer.timeout=4s", f"task._target_={__name__}.NeverExits").ends(0, 90)
+    assert summary("run")["status"] == "finished"

@@ -1,0 +1,92 @@
+"""Where a launch's time goes, and which rank is the slowest: for speed.jsonl and the summary."""
+
+import resource
+import socket
+import time
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...engine.data import Plan
+from ...utils import activity, distributed
+from ...utils.logging.logger import Loggers
+
+PARTS = (
+    "data",
+    "validation",
+    "saving",
+    "waiting",
+    "logging",
+)  # entries of `activity.current.seconds`
+
+Readings = tuple[int, np.ndarray]  # a step, and a row from `_read` for each rank
+
+
+class Speedometer:
+    """Every rank makes the same calls. Their readings travel while the next steps run."""
+
+    def __init__(self, plan: Plan, step: int, every: int, loggers: Loggers) -> None:
+        self.plan, self.every, self.loggers = plan, every, loggers
+        self.hosts = distributed.all_gather_object(socket.gethostname())
+        activity.current.seconds.clear()
+        if plan.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(plan.device)
+        self.started = time.perf_counter()
+        self.first = self.previous = (step, np.zeros((plan.world_size, len(PARTS) + 3)))
+        self.under_way: tuple[int, Any] | None = None
+
+    def after_step(self, step: int) -> None:
+        if step % self.every == 0:
+            self._log_what_has_arrived()  # the ranks have met since it was sent
+            self.under_way = step, distributed.start_all_gather(self._read())
+
+    def finish(self, step: int) -> dict[str, Any]:
+        """The summary's entries, for the whole launch."""
+        self._log_what_has_arrived()
+        own = self._read()
+        self.under_way = step, distributed.start_all_gather(own)
+        self._log_what_has_arrived()
+        wall, data, validation, saving = own[:4]
+        seconds = {"training": wall - validation - saving, "data": data}  # data is within training
+        seconds |= {"validation": validation, "saving": saving}
+        return {
+            "seconds": {name: round(value, 3) for name, value in seconds.items()},
+            "speed": self._between(self.first, self.previous),
+        }
+
+    def _read(self) -> list[float]:
+        device, seconds = self.plan.device, activity.current.seconds
+        on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        on_gpu = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+        return [time.perf_counter() - self.started, *(seconds[p] for p in PARTS), on_host, on_gpu]
+
+    def _log_what_has_arrived(self) -> None:
+        if self.under_way is not None:
+            (step, collect), self.under_way = self.under_way, None
+            latest = step, np.array(collect())
+            if self.plan.rank == 0 and step > self.previous[0]:
+                self.loggers.log_speed(step, self._between(self.previous, latest))
+            self.previous = latest
+
+    def _between(self, start: Readings, end: Readings) -> dict[str, Any]:
+        wall, data, validation, saving, waiting, logging, *_ = (end[1] - start[1]).T
+        on_host, on_gpu = end[1].max(0)[-2:] / 2**30
+        values = {
+            "samples_per_second": (end[0] - start[0]) * self.plan.batch_size / wall[0],
+            "data_share": (data / wall).max(),
+            "validation_share": validation[0] / wall[0],
+            "saving_share": saving[0] / wall[0],
+            "peak_memory_gib": on_host,
+        }
+        if on_gpu:
+            values["peak_gpu_memory_gib"] = on_gpu
+        speed: dict[str, Any] = {name: round(float(value), 4) for name, value in values.items()}
+        if len(wall) > 1:
+            # A step takes equally long on all ranks. They differ in how much of it they wait.
+            working = wall - validation - saving - logging - waiting
+            rank = int(working.argmax())
+            usual = max(float(np.median(np.delete(working, rank))), 1e-9)
+            speed |= {"slowest_rank": rank, "slowest_host": self.hosts[rank]}
+            speed["slowest_by"] = round(float(working[rank]) / usual - 1, 4)
+        return speed

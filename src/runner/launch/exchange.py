@@ -1,0 +1,41 @@
+"""Messages between the command, the launcher's agent and the ranks of one node.
+
+They lie in the command's memory, where no cleaner of TMPDIR and no full disk can reach them, and
+they go when the command goes. The other processes open them through /proc.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+TOPICS = ("order", "started", "stop", "alive", "result", "failure", "death")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    paths: dict[str, str]  # by topic
+
+    def post(self, topic: str, message: Any = True) -> None:
+        with suppress(FileNotFoundError), Path(self.paths[topic]).open("ab", buffering=0) as file:
+            file.write(f"{json.dumps(message)}\n".encode())
+
+    def read(self, topic: str) -> list[Any]:
+        """The whole messages so far, in order. None are left once the command is gone."""
+        with suppress(FileNotFoundError):
+            return list(map(json.loads, Path(self.paths[topic]).read_bytes().split(b"\n")[:-1]))
+        return []
+
+
+@contextmanager
+def opened() -> Iterator[Exchange]:
+    with ExitStack() as stack:
+        paths = {}
+        for topic in TOPICS:
+            descriptor = os.memfd_create(topic)
+            stack.callback(os.close, descriptor)
+            paths[topic] = f"/proc/{os.getpid()}/fd/{descriptor}"
+        yield Exchange(paths)
