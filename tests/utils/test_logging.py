@@ -138,9 +138,12 @@ def test_syncing_an_offline_run_that_was_resumed_keeps_every_step(tiny, start, s
         done = tiny(*settings, env=offline).ends()
         assert done.output.count("wandb") == 2, "only our own line, on how to sync"
     start("sh", "-c", done.output.partition("Upload later with: ")[2].splitlines()[0]).ends()
-    ((run_id, sent),) = server.runs.items()
+    (run_id,) = server.runs
     assert [line["step"] for line in as_logged(server.lines(run_id))] == list(range(1, 11))
-    assert sent["project"] == "from-the-shell"
+    records = offline_records(next(Path("run/wandb").glob("offline*/*.wandb")))
+    assert {record.run.project for record in records if record.HasField("run")} == {
+        "from-the-shell"
+    }
 
 
 @pytest.mark.parametrize(

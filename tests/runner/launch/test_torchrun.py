@@ -136,11 +136,11 @@ def test_launcher_torchrun_joins_nodes_and_the_survivor_ends_when_one_dies(start
     assert "lost its connection" in first.output and "Traceback" not in first.output
 
 
-@pytest.mark.parametrize("interface", ["nothing0", "lo"])
-def test_a_wrong_network_interface_on_one_node_ends_both(start, hosts, interface):
-    (first, second), address = hosts
-    wrong = [*second, "env", f"GLOO_SOCKET_IFNAME={interface}"]
-    for node in two_launchers(start, ([first, wrong], address), "trainer.timeout=2s"):
+@pytest.mark.parametrize("interfaces", [("wire", "nothing0"), ("lo", "lo")])
+def test_a_wrong_network_interface_ends_both_nodes(start, hosts, interfaces):
+    entries, address = hosts
+    wrong = [[*entries[n], "env", f"GLOO_SOCKET_IFNAME={interfaces[n]}"] for n in (0, 1)]
+    for node in two_launchers(start, (wrong, address), "trainer.timeout=2s"):
         assert "GLOO_SOCKET_IFNAME and NCCL" in node.ends(1, within=90).output
         assert "Traceback" not in node.output
 
