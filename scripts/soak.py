@@ -1,6 +1,7 @@
 """Kills a 3-rank run at random moments with random signals, and compares it with an unbroken one.
 
-Run it as `python scripts/soak.py --kills 100`. It needs psutil, which the dev extra has.
+Run it as `python scripts/soak.py --kills 100`. It needs psutil, which the dev extra has. With
+`--slices 8`, the run has that `trainer.slices`, and each launch takes from 1 to 8 ranks at random.
 """
 
 import argparse
@@ -23,7 +24,7 @@ import torch
 
 TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "src" / "train.py")]
 SETTINGS = [
-    *("trainer.gpus=3", "trainer.device=cpu", "logger=none", "model.width=4", "model.hidden=16"),
+    *("trainer.device=cpu", "logger=none", "model.width=4", "model.hidden=16"),
     *("data.augment=true", "data.batch_size=32", "trainer.val_every=20", "trainer.log_every=3"),
     *("checkpoint.every=7", "checkpoint.keep=2", "schedule=plateau", "schedule.cut=0.9"),
 ]
@@ -34,9 +35,9 @@ HANG_SECONDS = 120
 
 
 class Launch:
-    def __init__(self, folder: Path, steps: int) -> None:
+    def __init__(self, folder: Path, settings: list[str], ranks: int) -> None:
         self.token, self.log = uuid.uuid4().hex, folder.with_suffix(".log")
-        command = [*TRAIN, *SETTINGS, f"trainer.max_steps={steps}", f"run_dir={folder}"]
+        command = [*TRAIN, *SETTINGS, *settings, f"trainer.gpus={ranks}", f"run_dir={folder}"]
         with self.log.open("w") as log:
             environment = os.environ | {"SOAK_TOKEN": self.token}
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
@@ -96,7 +97,7 @@ def differences(folder: Path, reference: Path) -> list[str]:
             "optimizer": [tensor.tolist() for tensor in moments],
             "metrics.jsonl": (run / "metrics.jsonl").read_text(),
             "kept checkpoints": sorted(path.name for path in run.glob("checkpoints/step_*")),
-            **{key: summary[key] for key in ("status", "best", "metrics")},
+            **{key: summary[key] for key in ("status", "best", "metrics", "weights_hash")},
         }
 
     ours, theirs = facts(folder), facts(reference)
@@ -107,25 +108,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--slices", type=int)
     arguments = parser.parse_args()
     dice, steps = random.Random(arguments.seed), STEPS_PER_KILL * max(arguments.kills, 4)
     strikes: Counter[str] = Counter()
-    slowest = 0.0
+    settings, slowest = [f"trainer.max_steps={steps}"], 0.0
+    counts = [3]
+    if arguments.slices:
+        settings.append(f"trainer.slices={arguments.slices}")
+        counts = list(range(1, arguments.slices + 1))
     with tempfile.TemporaryDirectory() as name:
         reference, number = Path(name, "unbroken"), 0
-        if (unbroken := Launch(reference, steps)).finish(HANG_SECONDS + steps):
+        if (unbroken := Launch(reference, settings, counts[0])).finish(HANG_SECONDS + steps):
             sys.exit(unbroken.log.read_text())
         while strikes.total() < arguments.kills:  # a run that finishes too soon gets a successor
             folder, status = Path(name, f"run-{(number := number + 1)}"), None
             while status != 0:
-                launch = Launch(folder, steps)
+                ranks = dice.choice(counts)
+                launch = Launch(folder, settings, ranks)
                 blow = strike(launch, dice) if strikes.total() < arguments.kills else None
                 struck = time.monotonic()
                 status = launch.finish(20 if blow else HANG_SECONDS + steps)
                 if blow:
                     strikes[blow] += 1
                     slowest = max(slowest, time.monotonic() - struck)
-                    print(f"{strikes.total():4}  {blow}: exit status {status}", flush=True)
+                    print(
+                        f"{strikes.total():4}  {ranks} ranks, {blow}: exit status {status}",
+                        flush=True,
+                    )
                 if status == 2 or (status > 0 and not blow) or (status == 1 and "KILL" not in blow):
                     sys.exit(f"It failed:\n{launch.log.read_text()}")
             if different := differences(folder, reference):

@@ -5,6 +5,7 @@
 #   MAX_RESTARTS    how often a failed job is restarted; it continues its run
 # On several nodes, run it on each one with:
 #   NNODES, NODE_RANK (from 0), MASTER_ADDR (node 0's) and, if you like, MASTER_PORT
+# With NNODES=MIN:MAX, nodes may come and go, except the one at MASTER_ADDR. They need no NODE_RANK.
 set -euo pipefail
 
 project=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -23,7 +24,14 @@ for override in "$@"; do
 done
 ranks=${ranks:-$("$python" -c 'import torch; print(torch.cuda.device_count() or 1)')}
 
-if ((${nodes:-1} == 1)); then
+if [[ $nodes == *:* ]]; then
+    rendezvous=(
+        --nnodes="$nodes" --rdzv-backend=c10d
+        --rdzv-endpoint="${MASTER_ADDR:?Set MASTER_ADDR to a node that stays}:${MASTER_PORT:-29500}"
+    )
+    MAX_RESTARTS=${MAX_RESTARTS:-10} # each lost node takes one
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 # or torchrun hangs when a new node gets rank 0
+elif ((${nodes:-1} == 1)); then
     rendezvous=(--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1) # a free port
 else
     rendezvous=(

@@ -47,7 +47,7 @@ def evaluate(
 def _run(kind: str, config: DictConfig, command: str) -> Run:
     from .runner.launch.start import start
 
-    job = naming.keep_time_of_first_start(config) if kind == "train" else None
+    job = naming.recall_first_start(config) if kind == "train" else None
     checked = checks.checked(config)
     preparing.warn_of_ignored_keys(checked)
     request = preparing.request(kind, checked, command, "fit(load_config([resume={}]))", job)

@@ -12,6 +12,7 @@ log_every: 50    # steps; a logged value is the mean since the line before
 
 precision: auto   # fp32, bf16, or fp16 with loss scaling; auto: bf16 on GPUs that have it
 accumulate: 1     # splits each batch into this many passes; the batch does not grow
+slices: null      # cut each batch into this many, for the same bits on up to that many ranks
 clip_norm: null   # the largest norm of a phase's gradient
 compile: false    # torch.compile each phase's loss
 cuda_graph: auto  # replay the whole step as one graph; auto: on one GPU

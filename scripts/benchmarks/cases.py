@@ -60,7 +60,7 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
             "CPU, 2 ranks: the same epoch",
             "ms a step",
             targets=(Target("bare DDP loop", 1 / 1.15),),
-            measure_all=processes.two_ranks,
+            measure_all=partial(processes.two_ranks, "two_ranks"),
         ),
         "folder": Case(
             "CPU: CNN on a folder of JPEGs, 2 workers",
@@ -100,6 +100,13 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
         ),
         "save": _save_case("cpu"),
     }
+    for model in ("cnn", "gpt"):
+        cases[f"slices-{model}"] = Case(
+            f"2 ranks: the {model.upper()} in 8 slices, and under DDP in the same micro-batches",
+            "ms a step",
+            targets=(Target("DDP", 1 / 1.15, ours="slices"),),
+            measure_all=partial(processes.two_ranks, "sliced", work=model),
+        )
     for ranks in (1, 2):
         starts = {name: partial(processes.first_step, name, ranks) for name in (OURS, "Lightning")}
         title = f"Start to first step, {ranks} CPU rank{'s' * (ranks > 1)}"

@@ -81,9 +81,9 @@ def answer(*command: str) -> Result:
     return time.perf_counter() - start, None
 
 
-def two_ranks(repeats: int) -> dict[str, list]:
+def two_ranks(module: str, repeats: int, work: str = "") -> dict[str, list]:
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = ["--nproc-per-node=2", "-m", f"{__package__}.two_ranks", str(repeats)]
+    script = ["--nproc-per-node=2", "-m", f"{__package__}.{module}", str(repeats), work]
     output = _start([sys.executable, *launcher, *script], str(ROOT)).communicate()[0]
     reports = [line for line in output.splitlines() if line.startswith("{")]
     if not reports:

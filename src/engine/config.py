@@ -31,6 +31,7 @@ class TrainerConfig:
 
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     accumulate: Count
+    slices: Fixed[Count | None] = None  # a copy of the first release's YAML file lacks this key
     clip_norm: Positive | None
     skip_nonfinite: Index = 0  # a copy of the first release's YAML file lacks this key
     compile: bool

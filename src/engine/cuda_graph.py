@@ -33,9 +33,10 @@ Step = Callable[[list[Batch]], Logged]
 
 
 def is_wanted(trainer: TrainerConfig, plan: Plan) -> bool:
-    if plan.device.type != "cuda":
+    if plan.device.type != "cuda" or plan.slices:
         if trainer.cuda_graph is True:
-            say("The step runs eagerly, not as a CUDA graph, because it runs on the CPU.")
+            reason = "each slice needs its own seed" if plan.slices else "it runs on the CPU"
+            say(f"The step runs eagerly, not as a CUDA graph, because {reason}.")
         return False
     if trainer.cuda_graph == "auto":  # on only where it has been tested: see docs/performance.md
         return plan.world_size == 1

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import count, pairwise
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -51,12 +51,20 @@ class Plan:
     world_size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     skip_unreadable: int = 0  # above 0, a sample that raises an error is left out and reported
+    slices: int | None = None  # a fixed number of parts, in place of world_size times accumulate
+
+    def own_slices(self) -> range:
+        """The numbers of this rank's parts of a global batch."""
+        parts, ranks = self._parts(), self.world_size
+        return range(parts * self.rank // ranks, parts * (self.rank + 1) // ranks)
+
+    def _parts(self) -> int:
+        return self.slices or self.world_size * self.accumulate
 
     def shares(self) -> list[slice]:
-        """This rank's parts of a global batch, one for each accumulation."""
-        parts, first = self.world_size * self.accumulate, self.rank * self.accumulate
-        edges = range(first, first + self.accumulate + 1)
-        return [slice(*ends) for ends in pairwise(self.batch_size * i // parts for i in edges)]
+        """This rank's parts of a global batch, one for each accumulation or slice."""
+        size, parts = self.batch_size, self._parts()
+        return [slice(size * i // parts, size * (i + 1) // parts) for i in self.own_slices()]
 
     def train_indices(
         self, size: int, start: int, weights: np.ndarray | None = None

@@ -12,7 +12,7 @@ from ..utils import activity, distributed, seeding, signals
 from ..utils.errors import RunFailed
 from ..utils.logging.console import warn
 from ..utils.logging.media import Media
-from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum
+from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum, accumulator
 from . import metric_objects, python_state, rows
 from .data import Incomplete, Plan, Split, is_sharded
 from .modes import eval_mode
@@ -61,7 +61,7 @@ class Validator:
 class _Share:
     """What one rank has measured of a split."""
 
-    sums: MetricAccumulator = field(default_factory=MetricAccumulator)
+    sums: MetricAccumulator
     pieces: list[Piece] = field(default_factory=list)
     samples: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -100,7 +100,7 @@ class Evaluator:
         with eval_mode(task):
             if self.plan.world_size == 1 or self.on_rank_zero:
                 whole = replace(self.plan, world_size=1)
-                share = _Share()
+                share = _Share(accumulator(exact=bool(whole.slices)))
                 if self.plan.rank == 0:
                     share = self._evaluate_batches(task, split, name, whole, wants_stop)
             else:
@@ -176,7 +176,7 @@ class Evaluator:
         self, task: Task, split: Split, name: str, plan: Plan, wants_stop: Callable[[], bool]
     ) -> _Share:
         """The ranks have different numbers of batches, so this loop holds no collective."""
-        share, row_bytes = _Share(stopped=True), 0
+        share, row_bytes = _Share(accumulator(exact=bool(plan.slices)), stopped=True), 0
         stuck = signals.leaving_if_stuck(signals.EVALUATION)
         with distributed.alone(), suppress(signals.CutShort), stuck:
             for turn, (size, batch) in enumerate(split.eval_batches(plan)):

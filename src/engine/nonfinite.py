@@ -18,7 +18,7 @@ from ..utils import distributed, torch_private
 from ..utils.metrics import SKIPPED, Metrics, Sum
 from . import optimizers, python_state
 from .task import Task, has_after_step
-from .weights import values_of
+from .weights import can_be_overwritten, values_of
 
 if TYPE_CHECKING:
     from .step import PhaseStep
@@ -115,10 +115,8 @@ class NonFiniteGuard:
                     yield (module, name), value
 
     def _can_change(self, tensor: object) -> bool:
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            return False
-        expanded = any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
-        return tensor.device == self.device and not expanded
+        is_here = isinstance(tensor, Tensor) and tensor.device == self.device
+        return is_here and can_be_overwritten(tensor)  # type: ignore[arg-type]
 
 
 def _is_state(leaf: object) -> bool:

@@ -17,7 +17,7 @@ from torch import nn
 
 from ..utils import distributed, seeding
 from ..utils.errors import RunFailed
-from ..utils.metrics import Mean, MetricAccumulator, Metrics
+from ..utils.metrics import Mean, Metrics, accumulator
 from . import cuda_graph, optimizers, precision, weights
 from .config import TrainerConfig
 from .data import Batch, Plan
@@ -52,7 +52,7 @@ class PhaseStep:
         self.loss = strategy.wrap(self.plain_loss, self.weights, self.scaler)
 
     def __call__(self, batches: list[Batch], guard: NonFiniteGuard | None) -> list[Metrics]:
-        """`batches` is this rank's part of the global batch, in `trainer.accumulate` pieces."""
+        """`batches` is this rank's part of the global batch, in one or several pieces."""
         trainer, logged = self.trainer, []
         self.optimizer.zero_grad()
 
@@ -70,7 +70,8 @@ class PhaseStep:
         if trainer.clip_norm is not None:
             self.scaler.unscale_(self.optimizer)
             norm = nn.utils.clip_grad_norm_(self.weights, trainer.clip_norm)
-            logged.append({"grad_norm": Mean(norm, 1)})
+            if self.loss.logs_shared_values:
+                logged.append({"grad_norm": Mean(norm, 1)})
 
         if self.scaler.is_enabled():  # fp16 skips the update if a gradient has overflowed
             self.scaler.step(self.optimizer)
@@ -104,7 +105,7 @@ class TrainStep:
     ) -> None:
         self.task, self.trainer, self.strategy, self.plan = task, trainer, strategy, plan
         self.total = total
-        self.metrics = MetricAccumulator()  # this rank's, since the last line in the log
+        self.metrics = accumulator(exact=bool(plan.slices))  # this rank's, since the last log line
 
         groups = [group for phase in phases.values() for group in phase.parameters]
         self.freezing = Freezing(task, groups, steps_done)
@@ -115,7 +116,7 @@ class TrainStep:
         }
         self.optimizers = [phase.optimizer for phase in self.phases.values()]
         states = [phase.optimizer_state for phase in self.phases.values()]
-        self.checks = StepChecks(task, self.freezing, states)
+        self.checks = StepChecks(task, self.freezing, states, is_sliced=bool(plan.slices))
         self.uses_graph = cuda_graph.is_wanted(trainer, plan)
         self._start_training()
 
@@ -142,9 +143,8 @@ class TrainStep:
                 self._start_training()
         self.set_rates(steps_done)
 
-        # Dropout and other noise follow from the seed and the step, so a resumed run repeats them.
-        plan, self.steps_done = self.plan, steps_done
-        seeding.seed_all("step", plan.seed, steps_done, plan.rank, device=plan.device)
+        self.steps_done = steps_done
+        self.strategy.begin_step(steps_done)  # seeds dropout and other noise
         run = self.graph or self.run_eagerly
         for metrics in run(batches):
             self.metrics.add(steps_done + 1, metrics)
@@ -156,7 +156,7 @@ class TrainStep:
         logged, guard = [], self.guard
         if guard:
             guard.begin_step()
-        with distributed.accumulating(len(batches) > 1):
+        with distributed.in_pieces(self.plan.accumulate, self.plan.slices):
             for prefix, phase in self.active.items():
                 for metrics in phase(batches, guard):
                     logged.append({prefix + name: each for name, each in metrics.items()})
@@ -171,7 +171,8 @@ class TrainStep:
 
     def _seed_after_step(self) -> None:
         """If `after_step` changes the weights at random, all ranks must draw the same."""
-        if self.plan.world_size > 1 and self.graph is None and has_after_step(self.task):
+        seeds_by_rank = self.plan.world_size > 1 and not self.plan.slices
+        if seeds_by_rank and self.graph is None and has_after_step(self.task):
             seeding.seed_all("after step", self.plan.seed, self.steps_done, device=self.plan.device)
 
     def set_rates(self, steps_done: int) -> None:

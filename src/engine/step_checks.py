@@ -16,11 +16,16 @@ from .task import Task
 
 
 class StepChecks:
-    def __init__(self, task: Task, freezing: Freezing, states: Sequence[OptimizerState]) -> None:
+    def __init__(
+        self, task: Task, freezing: Freezing, states: Sequence[OptimizerState], is_sliced: bool
+    ) -> None:
         self.task, self.freezing, self.states = task, freezing, states
         self.optimizers = [part for each in states for part in optimizers.parts(each.optimizer)]
         self.group_counts = self._count_groups()
         self.parameter_names = self._parameter_names()
+        self.on_ranks = "Each rank has its own"
+        if is_sliced:
+            self.on_ranks += ", trainer.slices cannot undo a change inside a list or a tensor"
         self.steps = 0  # of this launch
         self._check_state()
 
@@ -39,7 +44,7 @@ class StepChecks:
             self._check_state()
             self.unsaved = UnsavedState(list(self.task.modules()))
         elif self.steps == 2:
-            self.unsaved.warn_of_changes("A step", "Each rank has its own")
+            self.unsaved.warn_of_changes("A step", self.on_ranks)
 
     def before_save(self) -> None:
         names = self._parameter_names()

@@ -1,5 +1,6 @@
 """A task's tensors in a checkpoint: the model's own state dict, and the rest beside it."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,24 @@ def values_of(tensor: Tensor) -> Tensor:
     if tensor.layout == torch.strided:
         return tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
+
+
+def can_be_overwritten(tensor: Tensor) -> bool:
+    """Not a sparse tensor, and not an expanded one, whose elements share their memory."""
+    if tensor.layout != torch.strided:
+        return False
+    return not any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def short_hash(saved: Mapping[str, Any]) -> str:
+    """Of a checkpoint's parameters and buffers: the same if, and only if, all their bits are."""
+    hashed = hashlib.sha256()
+    for name, tensor in sorted(by_name(saved).items()):
+        if isinstance(tensor, Tensor):
+            values = tensor.int_repr() if tensor.is_quantized else values_of(tensor.detach())
+            hashed.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            hashed.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()[:12]
 
 
 def are_finite(task: Task) -> bool:

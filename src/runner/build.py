@@ -22,9 +22,10 @@ from ..data.loaders.overfit import one_batch
 from ..engine import lazy, phases, precision, weights
 from ..engine.callback import Callback, Callbacks
 from ..engine.config import TrainerConfig
-from ..engine.data import Data, Plan, validation_splits
+from ..engine.data import Data, Plan, is_sharded, validation_splits
 from ..engine.evaluation import Evaluator, Validator
 from ..engine.parallel.ddp import DDP
+from ..engine.parallel.slices import Slices
 from ..engine.schedules import Schedule, TorchSchedule
 from ..engine.skipped import Skipped
 from ..engine.state import State
@@ -81,7 +82,8 @@ def components(
     else:
         own_task = new_task(config, data, device)
     own_phases = phases.by_prefix(own_task, optimizer, own_schedule)
-    strategy, steps_done = DDP(trainer, own_plan), saved["step"] if saved else 0
+    strategy = Slices(own_plan) if trainer.slices else DDP(trainer, own_plan)
+    steps_done = saved["step"] if saved else 0
     train_step = TrainStep(own_task, own_phases, trainer, strategy, own_plan, steps_done, total)
     splits = validation_splits(data)
     validator = Validator(splits, trainer.val_every or epoch, total, Evaluator(own_plan, dtype))
@@ -139,6 +141,11 @@ def for_training(config: Config, made: Data) -> Data:
         )
     if size is None and config["trainer"]["max_steps"] is None:
         raise Refused("A stream has no epochs. Set trainer.max_steps.")
+    if config["trainer"].get("slices") and any(map(is_sharded, made.splits.values())):
+        raise Refused(
+            "A stream that shards itself gives other batches on another number of ranks. For "
+            "trainer.slices, let every reader get all samples, and set data.sharded=false."
+        )
     if config["trainer"]["overfit"]:
         return one_batch(made, batch_size)
     return made
@@ -157,6 +164,7 @@ def plan(config: Config, device: torch.device) -> Plan:
         world_size=distributed.world_size(),
         device=device,
         skip_unreadable=skips or 0,
+        slices=config["trainer"].get("slices"),
     )
 
 

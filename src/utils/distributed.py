@@ -30,7 +30,7 @@ class _Groups:
     gradients: Any = None
     control: Any = None
     alone: bool = False  # in evaluation and rank-0 work, where no other rank keeps pace
-    accumulating: bool = False  # in a step whose batch comes in several pieces
+    to_allow_gather: str = ""  # in a step whose batch comes in pieces: the setting that ends that
     gathers: int = 0  # calls of `gather` that communicated; a CUDA graph cannot replay them
 
 
@@ -196,13 +196,16 @@ def alone() -> Iterator[None]:
 
 
 @contextmanager
-def accumulating(in_force: bool) -> Iterator[None]:
-    """Inside, `gather` is refused: it would see only a piece of the batch."""
-    groups.accumulating = in_force
+def in_pieces(accumulate: int, slices: int | None) -> Iterator[None]:
+    """Goes around a step. If its batch comes in pieces, `gather` is refused: it would see one."""
+    if accumulate > 1:
+        groups.to_allow_gather = "trainer.accumulate=1"
+    elif (slices or 1) > 1:
+        groups.to_allow_gather = "trainer.slices=null"
     try:
         yield
     finally:
-        groups.accumulating = False
+        groups.to_allow_gather = ""
 
 
 def gather(tensor: Tensor) -> Tensor:
@@ -212,10 +215,10 @@ def gather(tensor: Tensor) -> Tensor:
     """
     if groups.alone:
         return tensor
-    if groups.accumulating:
+    if groups.to_allow_gather:
         raise Refused(
             "This task calls gather(), which needs the whole batch at once. "
-            "Set trainer.accumulate=1."
+            f"Set {groups.to_allow_gather}."
         )
     if world_size() == 1:
         return tensor

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from . import distributed
+from .torch_private import tree_leaves
 
-Sums = dict[str, list[float]]  # by name: [total, count] of a Mean, or [total] of a Sum
+Sums = dict[str, list[Any]]  # by name: [total, count] of a Mean, or [total] of a Sum
 SKIPPED = "/skipped"  # the name of a Sum that is 1 in a step that was not finite, and was undone
 
 
@@ -91,16 +92,15 @@ class MetricAccumulator:
             columns = [_numbers(metric.total for _, metric in entries)]
             if isinstance(entries[0][1], Mean):
                 columns.append(_numbers(mean.count for _, mean in entries))
-            sums = self._sums.setdefault(name, [0.0] * len(columns))
+            counted = []
             for (step, _), total, *count in zip(entries, *columns, strict=True):
                 # The mean of no samples is NaN, which is no fault.
                 if step in skipped or (count == [0] and math.isnan(total)):
                     continue
-                sums[0] += total
-                if count:
-                    sums[1] += count[0]
+                counted.append([total, *count])
                 if name.rpartition("/")[2] == "loss" and not math.isfinite(total):
                     first_bad = min(first_bad, step)
+            self._add_up(self._sums, name, counted or [[0.0] * len(columns)])
         self._waiting.clear()
         return first_bad
 
@@ -121,24 +121,60 @@ class MetricAccumulator:
         merged: Sums = {}
         for sums in distributed.all_gather_object(self._sums):
             for name, parts in sums.items():
-                so_far = merged.get(name, [0.0] * len(parts))
-                merged[name] = [a + b for a, b in zip(so_far, parts, strict=True)]
+                self._add_up(merged, name, [parts])
         return merged
 
     def all_reduce(self) -> dict[str, float]:
         """A collective: the means and sums over all ranks since the last call."""
         sums, self._sums = self.all_gather_sums(), {}
         values = {}
-        for name, (total, *count) in sums.items():
+        for name, (total, *count) in self._rounded(sums).items():
             if not count:
                 values[name] = total
             elif count[0]:
                 values[name] = total / count[0]
         return values
 
+    def _add_up(self, sums: Sums, name: str, rows: list[list[Any]]) -> None:
+        so_far = sums.setdefault(name, [0.0] * len(rows[0]))
+        for row in rows:
+            so_far[:] = [a + b for a, b in zip(so_far, row, strict=True)]
+
+    def _rounded(self, sums: Sums) -> Sums:
+        return sums
+
     def restore(self, sums: Sums) -> None:
         """Takes the sums of all ranks. Only rank 0 keeps them, so that they count once."""
         self._sums = sums if distributed.rank() == 0 else {}
+
+
+class ExactAccumulator(MetricAccumulator):
+    """Rounds only once, at the end. So it does not matter which rank had which number.
+
+    A sum so far is a short list of floats: the rounded sum, what that has left out, and so on.
+    """
+
+    def _add_up(self, sums: Sums, name: str, rows: list[list[Any]]) -> None:
+        columns = zip(*rows, *([sums[name]] if name in sums else []), strict=True)
+        sums[name] = [_exact_sum(tree_leaves(column)) for column in columns]
+
+    def _rounded(self, sums: Sums) -> Sums:
+        # The order in which the names arrive depends on the ranks too.
+        names = sorted(sums, key=lambda name: (not name.endswith("loss"), name))
+        return {name: [parts[0] for parts in sums[name]] for name in names}
+
+
+def accumulator(*, exact: bool) -> MetricAccumulator:
+    return ExactAccumulator() if exact else MetricAccumulator()
+
+
+def _exact_sum(terms: list[float]) -> list[float]:
+    if not_finite := [term for term in terms if not math.isfinite(term)]:
+        return [sum(not_finite)]
+    parts: list[float] = []
+    while rest := math.fsum([*terms, *(-part for part in parts)]):
+        parts.append(rest)
+    return parts or [0.0]
 
 
 def _detached(value: Any) -> Any:
@@ -151,7 +187,7 @@ def _numbers(values: Iterable[Any]) -> list[float]:
     places = defaultdict(list)
     for place, value in enumerate(numbers):
         if isinstance(value, Tensor):
-            places[value.device, value.ndim].append(place)
+            places[value.device, value.ndim, value.dtype].append(place)
     for alike in places.values():
         fetched = torch.stack([numbers[place] for place in alike]).flatten().tolist()
         for place, number in zip(alike, fetched, strict=True):

@@ -25,6 +25,14 @@ def divide_all_(tensors: list[Tensor], divisor: Tensor) -> None:
         torch._foreach_div_(tensors, divisor)
 
 
+def add_all_(tensors: list[Tensor], terms: list[Tensor]) -> None:
+    torch._foreach_add_(tensors, terms)
+
+
+def copy_all_(tensors: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(tensors, sources)
+
+
 def broadcast_coalesced(group: Any, tensors: Sequence[Tensor]) -> None:
     """Sends rank 0's tensors in buckets of 256 MiB, as DDP does at its start."""
     dist._broadcast_coalesced(group, list(tensors), 256 * 2**20, 0)
@@ -41,6 +49,11 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     found = vars(module) | module._buffers
     del found["_buffers"]
     return found
+
+
+def namespaces(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dicts that say which object each attribute and each buffer is."""
+    return vars(module), module._buffers
 
 
 def own_values(module: nn.Module) -> dict[str, Any]:

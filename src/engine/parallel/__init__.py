@@ -1,6 +1,6 @@
 """How the ranks share the work of a step. step.py knows only the two classes below.
 
-ddp.py implements them. They are not public, and may change.
+ddp.py implements them, and so does slices.py. They are not public, and may change.
 """
 
 from abc import ABC, abstractmethod
@@ -18,6 +18,7 @@ class ParallelLoss(ABC):
     """One phase's loss, with the communication that makes its gradient the whole batch's."""
 
     backward_inputs: list[nn.Parameter] | None = None  # what gets a gradient; None means all
+    logs_shared_values = True  # whether this rank logs what is equal on all, such as grad_norm
 
     @abstractmethod
     def micro_batches(self, batches: list[Batch]) -> Iterator[Batch]:
@@ -50,6 +51,10 @@ class Strategy(ABC):
         self, loss: Callable[[Batch], Loss], weights: list[nn.Parameter], scaler: torch.GradScaler
     ) -> ParallelLoss:
         """Called for each phase, and again whenever more of its weights start to train."""
+
+    @abstractmethod
+    def begin_step(self, steps_done: int) -> None:
+        """Seeds dropout and other noise from the step, so that a resumed run repeats them."""
 
     @abstractmethod
     def after_step(self) -> None:

@@ -1,6 +1,7 @@
 """DistributedDataParallel (DDP): each rank has the whole model, and the ranks add up gradients.
 
-A single process takes the same path, without the DDP wrapper.
+A single process takes the same path, without the DDP wrapper. loss_module.py has the module that
+DDP wraps, and explains how the gradient stays right when the ranks' counts differ.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,18 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ...utils import activity, distributed, torch_private
+from ...utils import activity, distributed, seeding, torch_private
 from ...utils.errors import Refused, RunFailed, first_few
-from ...utils.metrics import Mean, Metrics
+from ...utils.metrics import Metrics
 from ..config import TrainerConfig
 from ..data import Batch, NoSamples, Plan
 from ..task import Loss, Task, measure
 from ..weights import with_sparse_gradients
 from . import ParallelLoss, Strategy
+from .loss_module import TINY, LossModule, without_own_backward
 from .replicas import Replicas
 from .waiting import GradientWait
-
-TINY = 1e-12  # in place of a count of zero, which then gives a gradient of zero
 
 
 class DDP(Strategy):
@@ -50,6 +50,10 @@ class DDP(Strategy):
         unused = self.trainer.find_unused_parameters
         return DDPLoss(loss, weights, self.task, scaler, self.plan, unused)
 
+    def begin_step(self, steps_done: int) -> None:
+        plan = self.plan
+        seeding.seed_all("step", plan.seed, steps_done, plan.rank, device=plan.device)
+
     def after_step(self) -> None:
         self.replicas.after_step()
 
@@ -58,58 +62,6 @@ class DDP(Strategy):
 
     def broadcast_weights(self) -> None:
         self.replicas.broadcast()
-
-
-class LossModule(nn.Module):
-    """The module that DDP wraps. DDP syncs only gradients that come from its module's `forward`.
-
-    Plain DDP averages the ranks' mean losses. That is wrong if their counts differ, as with uneven
-    batches or padded tokens. The right gradient is
-
-        sum of all ranks' gradients of `total`  /  sum of all ranks' `count`.
-
-    To get the second sum, we add `counter * count` to the loss. `counter` is always 0, so the loss
-    stays as it is, but the gradient of `counter` is exactly `count`. DDP adds that up like any
-    other gradient, in the same all-reduce. It also divides both sums by the number of ranks, which
-    cancels in the quotient.
-    """
-
-    def __init__(
-        self,
-        loss: Callable,
-        weights: list[nn.Parameter],
-        scaler: torch.GradScaler,
-        plan: Plan,
-        needs_every_gradient: bool,
-    ) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(weights)
-        self.counter = nn.Parameter(torch.zeros((), device=plan.device))
-        self.loss: list[Callable] = [loss]  # in a list, so that it never becomes a submodule
-        self.scaler, self.needs_every_gradient = scaler, needs_every_gradient
-        self.unit = 1 / plan.batch_size  # cancels too, and keeps the sums small enough for fp16
-
-    def forward(self, batch: Batch, dry_run: bool = False) -> tuple[Tensor, Metrics]:
-        if dry_run:
-            return self.zero(), {}
-        loss, metrics = measure(self.loss[0], batch)
-        total, count = self.total_of(loss), loss.detach().count
-        return self.scaler.scale(total * self.unit) + self.counter * (count * self.unit), metrics
-
-    def total_of(self, loss: Mean) -> Tensor:
-        """A batch without labels may give a constant. Its rank must still join the all-reduce."""
-        if isinstance(loss.total, Tensor) and loss.total.requires_grad:
-            return loss.total
-        if loss.count != 0 and loss.total != 0:
-            raise RunFailed(
-                "The loss has no gradient. Is it detached, computed under no_grad, or made from "
-                "frozen weights alone?"
-            )
-        return self.zero() if self.needs_every_gradient else self.counter * 0
-
-    def zero(self) -> Tensor:
-        """Zero, with a gradient of zero for every weight."""
-        return sum((weight.sum().real for weight in self.weights), self.counter) * 0
 
 
 class DDPLoss(ParallelLoss):
@@ -159,14 +111,7 @@ class DDPLoss(ParallelLoss):
                 "SyncBatchNorm need every rank. Raise data.batch_size, or take those samples out."
             )
         if self.uses_counter:
-            before = torch_private.gradient_marks(self.weights)
-            outputs = (self.ddp or self.module)(batch)
-            if torch_private.gradient_marks(self.weights) != before:
-                raise RunFailed(
-                    "The loss calls backward() or zero_grad() itself. With several ranks, "
-                    "accumulation or fp16, that spoils the gradient. Use torch.autograd.grad."
-                )
-            return outputs
+            return without_own_backward(self.ddp or self.module, batch, self.weights)
         # This batch is the global one, so its count is already known.
         loss, metrics = measure(self.loss, batch)
         total, count = self.module.total_of(loss), loss.count

@@ -27,7 +27,7 @@ class Replicas:
         self.steps += 1
         if self.steps == 1:
             # A layer may set itself up from its first batch, and may add buffers then.
-            self._broadcast_parameters()
+            self.broadcast_parameters()
             # BatchNorm does not read its statistics in training, so they wait for `synchronize`.
             self.read_in_training = [
                 module
@@ -35,41 +35,44 @@ class Replicas:
                 if torch_private.persistent_buffers(module)
                 and not isinstance(module, torch_private.BatchNormBase)
             ]
-        elif self.weights_drift:
-            self._broadcast_parameters()
-        elif self.steps == 2:
-            self._look_for_drift()
+        elif self.weights_drift or self.steps == 2:
+            self.undo_drift()
         if self.read_in_training:
-            self._broadcast_buffers(self.read_in_training)
+            self.broadcast_buffers(self.read_in_training)
 
     def synchronize(self) -> None:
         if distributed.connected():
-            self._broadcast_buffers(self.task.modules())
-            self._look_for_drift()
+            self.broadcast_buffers(self.task.modules())
+            if not self.weights_drift:
+                self.undo_drift()
 
     def broadcast(self) -> None:
         if distributed.connected():
-            self._broadcast_parameters()
-            self._broadcast_buffers(self.task.modules())
+            self.broadcast_parameters()
+            self.broadcast_buffers(self.task.modules())
 
     def _dense_parameters(self) -> list[torch.Tensor]:
         return [w.data for w in self.task.parameters() if w.layout == torch.strided]
 
-    def _broadcast_parameters(self) -> None:
+    def broadcast_parameters(self) -> None:
         distributed.broadcast(self._dense_parameters())
 
-    def _look_for_drift(self) -> None:
+    def checksums(self) -> list[float]:
         sums = [weight.sum().abs().double() for weight in self._dense_parameters()]
-        if self.weights_drift or distributed.all_equal(sums and torch.stack(sums).tolist()):
-            return
-        self.weights_drift = True
-        self._broadcast_parameters()
-        say(
-            "The task or the optimizer changes the weights differently on each rank. From now on, "
-            "all ranks take rank 0's after every step."
-        )
+        return torch.stack(sums).tolist() if sums else []
 
-    def _broadcast_buffers(self, modules: Iterable[nn.Module]) -> None:
+    def undo_drift(self) -> None:
+        if not self.weights_drift:
+            if distributed.all_equal(self.checksums()):
+                return
+            self.weights_drift = True
+            say(
+                "The task or the optimizer changes the weights differently on each rank. From now "
+                "on, all ranks take rank 0's after every step."
+            )
+        self.broadcast_parameters()
+
+    def broadcast_buffers(self, modules: Iterable[nn.Module]) -> None:
         holders = list(modules)
         buffers = {
             (number, name): buffer

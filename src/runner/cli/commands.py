@@ -56,9 +56,10 @@ def run(name: str) -> None:
 
 def _training(arguments: argparse.Namespace, node: DictConfig, server: ForkServer) -> Request:
     with signals.interruptible():
-        job = naming.keep_time_of_first_start(node)
+        job = naming.recall_first_start(node)
         config = checks.checked(node)
         preparing.warn_of_ignored_keys(config)
+        imports.use_one_thread_for_slices(config)
         server.start_if_useful(config)
         kind = "check" if arguments.check else "train"
         has_node_rank = config["launcher"].get("node_rank") is not None
@@ -77,7 +78,7 @@ def _may_restart(arguments: argparse.Namespace) -> bool:
             else:
                 composer = Composer(arguments.config_dir, arguments.config_name)
                 node = preparing.training_config(composer, parse(arguments.overrides))
-                naming.keep_time_of_first_start(node)
+                naming.recall_first_start(node)
                 config, trains = checks.checked(node), not arguments.check
     except Refused:
         return False

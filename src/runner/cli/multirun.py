@@ -47,7 +47,7 @@ def run(
     settings = composer.with_hydra(overrides, RunMode.MULTIRUN)
     refuse_cluster_launcher(settings.hydra)
     composer.warn_of_hydra_settings(settings)
-    job = naming.keep_time_of_first_start(settings, is_sweep=True)
+    job = naming.recall_first_start(settings, is_sweep=True)
     named = settings.run_dir
     folder = (
         Path(str(named)).expanduser().resolve() if named else naming.folder_for_training("_sweep")

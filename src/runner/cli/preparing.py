@@ -1,5 +1,6 @@
 """From overrides to a checked request: a new run, a resumed run, or an evaluation."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from ..config.composing import Composer, given
 from ..config.targets import check_targets
 from ..jobs.existing_run import with_rule
 from ..jobs.request import Request
-from ..launch import snapshot
+from ..launch import imports, snapshot
 from ..launch.rank_info import find_rank_info
 
 
@@ -132,9 +133,13 @@ def request(
 
 def submitted(file: Path) -> Request:
     """Inside a SLURM job: the request that was checked and queued on the login node."""
+    request = snapshot.queued_request(file)
+    imports.use_one_thread_for_slices(request.config)
+    if any(re.search(r"^(--nodes=|-N)\d+-\d+", o) for o in request.config["launcher"]["options"]):
+        request.config["trainer"]["nodes"] = "auto"  # SLURM chooses, at every requeue
     from ..launch.start import prepare
 
-    return prepare(snapshot.queued_request(file))
+    return prepare(request)
 
 
 def warn_of_ignored_keys(config: Config) -> None:

@@ -83,6 +83,7 @@ class Sweep:
                 if not self._has_warned:
                     preparing.warn_of_ignored_keys(config)
                     self._has_warned = True
+                imports.use_one_thread_for_slices(config)
                 self.server.start_if_useful(config, sweep=True)
                 with imports.heavy():
                     request = preparing.request("train", config, self.command, job=self.job)

@@ -26,6 +26,11 @@ NEW_TRAINER_KEY = (
     "TrainerConfig (src/engine/config.py). Then use trainer.{name} in src/engine/loop.py or "
     "step.py."
 )
+BESIDE_SLICES = {  # by key: the value that it must have, and why
+    "accumulate": (1, "a rank takes its slices one after another, so more slices save memory too"),
+    "sync_batchnorm": (False, "that needs all slices at once"),
+    "compile": (False, "the compiled kernels depend on which slices a rank has seen"),
+}
 
 
 def checked(node: DictConfig) -> Config:
@@ -48,6 +53,7 @@ def checked(node: DictConfig) -> Config:
     _check_values(config)
     if config["logger"].get("kind") == "wandb":
         _check_wandb_labels(config["logger"])
+    _check_slices(config)
     _absolute_paths(config)
     _check_paths(config)
     _settle_monitors(config)
@@ -165,6 +171,23 @@ def _check_values(config: Config) -> None:
             raise Refused(f"{name} holds the W&B API key, and the config is stored. Take it out.")
     if not (config["trainer"]["max_steps"] or config["trainer"]["max_epochs"]):
         raise Refused("The run has no length. Set trainer.max_epochs or trainer.max_steps.")
+
+
+def _check_slices(config: Config) -> None:
+    trainer, batch_size = config["trainer"], config["data"]["batch_size"]
+    if not trainer.get("slices") or "ckpt" in config:
+        return
+    for key, (harmless, reason) in BESIDE_SLICES.items():
+        if trainer[key] != harmless:
+            raise Refused(
+                f"trainer.slices cannot be combined with trainer.{key}: {reason}. "
+                f"Set trainer.{key}={shown(harmless)}."
+            )
+    if trainer["slices"] > batch_size:
+        raise Refused(
+            f"trainer.slices={trainer['slices']}, but a batch has only {batch_size} samples. "
+            "Lower it, or raise data.batch_size."
+        )
 
 
 def _absolute_paths(config: Config) -> None:

@@ -42,7 +42,7 @@ FIXED: Config = {
 }
 TRAINER = {
     **dict.fromkeys(["compile", "sync_batchnorm", "find_unused_parameters", "overfit"], False),
-    **dict.fromkeys(["clip_norm", "eval_samples"]),
+    **dict.fromkeys(["clip_norm", "eval_samples", "slices"]),
     **{"precision": "fp32", "accumulate": 1, "skip_nonfinite": 0, "val_every": STEPS // 2},
 }
 

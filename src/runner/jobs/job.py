@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from ...engine import kernels
+from ...engine.config import TrainerConfig
 from ...utils import distributed, seeding
 from ...utils.errors import Failure
 from ..config import schema
@@ -40,11 +41,14 @@ class Job:
 
 
 @contextmanager
-def torch_settings(device: torch.device, deterministic: bool) -> Iterator[None]:
+def torch_settings(device: torch.device, trainer: TrainerConfig) -> Iterator[None]:
     """Sets torch up, and leaves a notebook's own settings and generators as they were."""
     with ExitStack() as undo:
         undo.enter_context(seeding.preserved(device))
-        undo.enter_context(kernels.chosen(device, deterministic))
+        undo.enter_context(kernels.chosen(device, trainer.deterministic or bool(trainer.slices)))
+        if trainer.slices:  # the number of threads changes the last bits on a CPU
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             undo.enter_context(torch.cuda.stream(_main_stream(device)))

@@ -40,6 +40,8 @@ def opening(config: Config, ranks: str, built: Components) -> None:
     say(f"Run {short(Path(config['run_dir']))}")
     say(f"{type(model).__name__} with {parameters:,} parameters; {', '.join(sizes)} samples")
     steps = f"{built.state.total:,} steps of {built.plan.batch_size} samples"
+    if trainer.slices:
+        steps += f" in {trainer.slices} slices,"
     numbers = precision.name(trainer, device)
     if numbers == "fp32" and device.type == "cuda":
         numbers += f", {'with' if kernels.uses_tf32() else 'without'} TF32"
@@ -105,6 +107,8 @@ def other_precision(trainer: TrainerConfig, device: torch.device, saved: Mapping
 def closing(folder: RunFolder, profiled: bool = False) -> None:
     summary = folder.read_summary()
     say(f"\n{summary['reason']}\n  step  {summary['step']}")
+    if summary.get("weights_hash"):
+        say(f"  hash  {summary['weights_hash']}, of the weights at that step")
     best = summary["best"]
     if best and best["monitor"] is None:
         say(f"  last  {short(folder.path / best['path'])}")

@@ -42,7 +42,12 @@ def _git(*arguments: str) -> str:
 
 
 def record_launch(
-    folder: RunFolder, request: Request, step: int, ranks: str, branch_point: str | None
+    folder: RunFolder,
+    request: Request,
+    step: int,
+    ranks: str,
+    branch_point: str | None,
+    job_ids: list[str],
 ) -> str:
     """Adds this launch to run.json, and returns the run's id."""
     record: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "launches": []}
@@ -50,7 +55,8 @@ def record_launch(
     if branch_point:
         record.setdefault("branched_from", branch_point)
     if request.job:
-        record["job"] = request.job
+        ids = sorted({*record.get("job", {}).get("ids", ()), *job_ids})
+        record["job"] = {"ids": ids, "now": request.job["now"]}
     code = code_state()
     diff = f"launch-{len(record['launches']) + 1}.diff" if code["diff"] else None
     if diff:

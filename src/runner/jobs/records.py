@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ...utils import activity, distributed
@@ -31,11 +32,18 @@ class Records:
         self.loggers = Loggers()
         self.lock: RunLock | None = None  # on rank 0
         self.run_id = ""  # on rank 0
+        self.job_ids: list[str] = []  # by which a restart on any of the nodes finds the folder
         self.is_open = False  # the folder is this run's to write in
         self.begun = False  # and this launch has written in it
 
     def open(self) -> ExistingRun:
         """Locks rank 0's folder, unless the run in it is done. A new run begins at once."""
+        jobs = [job for job in distributed.all_gather_object(self.request.job) if job]
+        self.job_ids = [job["id"] for job in jobs]
+        if known := [
+            job["folder"] for job in jobs if job["folder"]
+        ]:  # rank 0 may be new to the job
+            self.folder = RunFolder(Path(known[0]).resolve())
 
         def lock() -> tuple[str, ExistingRun]:
             # The launcher's look may be hours old, as in a sweep. Under torchrun there was none.
@@ -62,7 +70,7 @@ class Records:
         def write() -> None:
             branch_point = self.config["resume"]
             self.run_id = provenance.record_launch(
-                folder, self.request, step, self.ranks, branch_point
+                folder, self.request, step, self.ranks, branch_point, self.job_ids
             )
             # Before the config: a finished run with a new config would pass for done.
             size = distributed.world_size()
@@ -75,6 +83,7 @@ class Records:
                 metrics={},
                 failed_at=None,
                 speed=None,
+                weights_hash=None,
             )
             configs.write(folder.config, self.config)
             folder.rewind(step)

@@ -17,7 +17,7 @@ class Request:
     resume_command: str = "resume={}"  # the run's folder goes between the braces
     restarted: bool = False  # by SLURM or torchrun
     existing: ExistingRun | None = None  # what the launcher found in the folder, if it has looked
-    job: dict[str, Any] | None = None  # what a restart needs to get the same ${now:...}
+    job: dict[str, Any] | None = None  # under SLURM or torchrun: see `naming.recall_first_start`
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Request":

@@ -10,7 +10,7 @@ from ...engine import kernels, loop, precision, weights
 from ...engine.checkpoints import Checkpoints, best, read_on_all_ranks
 from ...engine.data import test_splits
 from ...engine.stopping import StopDecision, StopSync
-from ...utils import activity, distributed, signals
+from ...utils import activity, checkpoint_file, distributed, signals
 from ...utils.errors import Failure, Interrupted
 from ...utils.logging.console import warn
 from ...utils.run_folder import DONE, LAST, RunFolder
@@ -150,12 +150,19 @@ class TrainJob(Job):
     ) -> None:
         status = built.state.outcome or "interrupted"
         metrics = self._score_the_best(records, built) if status in DONE else {}
-        skipped = built.state.skipped
+        skipped, last = built.state.skipped, records.folder.checkpoints / LAST
+
+        def hash_weights() -> str | None:
+            if decision and decision.signal:  # there may be no time to read gigabytes
+                return None
+            return weights.short_hash(checkpoint_file.read(last, verify=False))
+
         records.close(
             status=status,
             reason=messages.reason(self.config, status, decision),
             best=best(built.state),
             metrics=metrics,
+            weights_hash=distributed.on_rank_zero("hashing the weights", hash_weights),
             **timings,
             **{"skipped": skipped.listed()} if skipped.steps or skipped.samples else {},
         )

@@ -1,9 +1,19 @@
-"""A quicker first import of torch, for the processes that are ours alone."""
+"""The first import of torch, for the processes that are ours alone."""
 
 import gc
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
+
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+
+
+def use_one_thread_for_slices(config: Mapping[str, Any]) -> None:
+    """NumPy and its like count their threads when they are imported, and that changes last bits."""
+    if config["trainer"].get("slices"):
+        os.environ.update(ONE_THREAD)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from ...utils.rules import seconds
 from ...utils.run_folder import RunFolder
 from ..config import Config
 from ..jobs.request import Request
-from . import placement, restarts
+from . import imports, placement, restarts
 from .agent import variables
 from .exchange import Exchange, opened
 from .fork_server import ForkedAgent, ForkServer
@@ -123,6 +123,8 @@ def _launch_options(config: Config, cpu: bool) -> dict[str, Any]:
 def _environment(config: Config, cpu: bool) -> dict[str, str]:
     several_ranks = config["trainer"]["gpus"] * config["trainer"]["nodes"] > 1
     environment = variables(several_ranks) | dict(os.environ)
+    if config["trainer"].get("slices"):
+        environment |= imports.ONE_THREAD
     if cpu:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return environment

@@ -60,6 +60,8 @@ def place(config: Config, rank_info: RankInfo | None) -> Config:
         device = device_type(trainer["device"])
         if rank_info is None:
             gpus = _ranks_here(gpus, device)
+            if trainer["gpus"] == "auto" and "ckpt" not in config:
+                gpus = min(gpus, trainer.get("slices") or gpus)
         else:
             gpus = _ranks_of(rank_info, gpus, nodes, device)
         if device == "cuda":
@@ -118,6 +120,11 @@ def _check_ranks(config: Config, ranks: int, device: str) -> None:
     if "data" not in config or "ckpt" in config:  # nothing is trained
         return
     batch_size, accumulate = config["data"]["batch_size"], trainer["accumulate"]
+    if ranks > (slices := trainer.get("slices") or ranks):
+        raise Refused(
+            f"This run has {ranks} ranks, but trainer.slices={slices}, and every rank needs a "
+            f"slice. Use at most {slices} ranks, or start a new run with more slices."
+        )
     if batch_size < ranks * accumulate:
         parts = f" times trainer.accumulate={accumulate}" if accumulate > 1 else ""
         raise Refused(

@@ -61,7 +61,7 @@ def run(
         made.start()
         return made
 
-    settings = torch_settings(device, trainer.deterministic)
+    settings = torch_settings(device, trainer)
     with settings, paused_terminal.survived(), user_output.captured():
         try:
             if rank_info is None:

@@ -15,7 +15,7 @@ import pytest
 
 from scripts import local_slurm
 from tests import ROOT
-from tests.helpers import TINY, assert_same_run, checkpoint, read_notes, summary, wait_for
+from tests.helpers import TINY, assert_same_run, checkpoint, fit_tiny, read_notes, summary, wait_for
 from tests.project.test_docs import commands, needs_slurm
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
@@ -270,6 +270,33 @@ def test_a_job_restarts_after_a_death_and_gives_up_at_the_second_in_one_step(inj
     assert logs().count("Resuming at step 21") == logs().count("Starting the run again") == 2
 
 
+def test_a_job_with_slices_loses_a_node_gets_it_back_and_ends_with_the_same_hash(inject):
+    whole = fit_tiny("whole", "trainer.slices=4")
+    notes = inject(**DAWDLE | {"seconds": 0.2})
+    job = sbatch("--nodes=1-2", *TWO_NODES, "trainer.slices=4")
+
+    def trains_with(processes):
+        seen = lambda: {note["pid"] for note in read_notes(notes, "dawdling")}  # noqa: E731
+        wait_for(lambda: len(seen()) == processes, explain=logs)
+
+    trains_with(2)
+    try:
+        ask("scontrol", "update", "nodename=n1", "state=down", "reason=test")
+        trains_with(2 + 1)
+    finally:
+        ask("scontrol", "update", "nodename=n1", "state=resume")
+    wait_for(lambda: ask("sinfo", "-hn", "n1", "-pmain", "-o%t") == "idle")
+    ask("scancel", "--batch", "--signal=USR1", job)  # as before its time limit
+    wait_for(lambda: facts(job)["Restarts"] == "2", explain=logs)
+    (notes / "hurry").touch()
+    assert ended(job)["JobState"] == "COMPLETED", logs()
+    (folder,) = Path("runs").iterdir()
+    launches = json.loads((folder / "run.json").read_text())["launches"]
+    assert [launch["ranks"][0] for launch in launches] == ["2", "1", "2"]
+    assert summary(folder)["weights_hash"] == whole.summary["weights_hash"]
+    assert_same_run(folder, "whole")
+
+
 def submit(start, *words):
     done = start(
         sys.executable,
@@ -319,7 +346,6 @@ def test_a_submitted_job_runs_its_snapshot_with_the_sites_options(
 )
 def test_a_bad_submission_is_refused_on_the_login_node(override, named):
     from instep import Refused
-    from tests.helpers import fit_tiny
 
     with pytest.raises(Refused, match=named):
         fit_tiny("runs/a", "launcher=slurm", override)

@@ -1,0 +1,80 @@
+"""A task's loss as a module, whose count travels with its gradient."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ...utils import torch_private
+from ...utils.errors import RunFailed
+from ...utils.metrics import Mean, Metrics
+from ..data import Batch, Plan
+from ..task import measure
+
+TINY = 1e-12  # in place of a count of zero, which then gives a gradient of zero
+
+
+class LossModule(nn.Module):
+    """The module that DDP wraps. DDP syncs only gradients that come from its module's `forward`.
+
+    Plain DDP averages the ranks' mean losses. That is wrong if their counts differ, as with uneven
+    batches or padded tokens. The right gradient is
+
+        sum of all ranks' gradients of `total`  /  sum of all ranks' `count`.
+
+    To get the second sum, we add `counter * count` to the loss. `counter` is always 0, so the loss
+    stays as it is, but the gradient of `counter` is exactly `count`. DDP adds that up like any
+    other gradient, in the same all-reduce. It also divides both sums by the number of ranks, which
+    cancels in the quotient.
+    """
+
+    def __init__(
+        self,
+        loss: Callable,
+        weights: list[nn.Parameter],
+        scaler: torch.GradScaler,
+        plan: Plan,
+        needs_every_gradient: bool,
+    ) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(weights)
+        self.counter = nn.Parameter(torch.zeros((), device=plan.device))
+        self.loss: list[Callable] = [loss]  # in a list, so that it never becomes a submodule
+        self.scaler, self.needs_every_gradient = scaler, needs_every_gradient
+        self.unit = 1 / plan.batch_size  # cancels too, and keeps the sums small enough for fp16
+
+    def forward(self, batch: Batch, dry_run: bool = False) -> tuple[Tensor, Metrics]:
+        if dry_run:
+            return self.zero(), {}
+        loss, metrics = measure(self.loss[0], batch)
+        total, count = self.total_of(loss), loss.detach().count
+        return self.scaler.scale(total * self.unit) + self.counter * (count * self.unit), metrics
+
+    def total_of(self, loss: Mean) -> Tensor:
+        """A batch without labels may give a constant. Its rank must still join the all-reduce."""
+        if isinstance(loss.total, Tensor) and loss.total.requires_grad:
+            return loss.total
+        if loss.count != 0 and loss.total != 0:
+            raise RunFailed(
+                "The loss has no gradient. Is it detached, computed under no_grad, or made from "
+                "frozen weights alone?"
+            )
+        return self.zero() if self.needs_every_gradient else self.counter * 0
+
+    def zero(self) -> Tensor:
+        """Zero, with a gradient of zero for every weight."""
+        return sum((weight.sum().real for weight in self.weights), self.counter) * 0
+
+
+def without_own_backward(
+    module: nn.Module, batch: Batch, weights: list[nn.Parameter]
+) -> tuple[Tensor, Metrics]:
+    """The forward pass of a `LossModule`, or of DDP around it."""
+    before = torch_private.gradient_marks(weights)
+    outputs = module(batch)
+    if torch_private.gradient_marks(weights) != before:
+        raise RunFailed(
+            "The loss calls backward() or zero_grad() itself. With several ranks, accumulation, "
+            "slices or fp16, that spoils the gradient. Use torch.autograd.grad."
+        )
+    return outputs
