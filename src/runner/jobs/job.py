@@ -45,10 +45,7 @@ def torch_settings(device: torch.device, trainer: TrainerConfig) -> Iterator[Non
     """Sets torch up, and leaves a notebook's own settings and generators as they were."""
     with ExitStack() as undo:
         undo.enter_context(seeding.preserved(device))
-        undo.enter_context(kernels.chosen(device, trainer.deterministic or bool(trainer.slices)))
-        if trainer.slices:  # the number of threads changes the last bits on a CPU
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
+        undo.enter_context(kernels.chosen(device, trainer.deterministic, bool(trainer.slices)))
         if device.type == "cuda":
             torch.cuda.set_device(device)
             undo.enter_context(torch.cuda.stream(_main_stream(device)))
