@@ -35,6 +35,7 @@ checkpoint:
   mode: null        # min or max; null: early stopping's, or min. A name such as val/r2 needs it
   every: null       # also save every so many steps
   interval: 5m      # also save when this much time has passed
+  save_frozen: true # false: leave out frozen weights that building the model gives anyway
 
 launcher:
   restarts: 0  # how often a job that died or hung starts again by itself, from its last checkpoint

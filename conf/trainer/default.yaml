@@ -6,6 +6,7 @@ device: auto  # cuda or cpu; auto: the CPU only where there is no GPU at all
 
 max_epochs: 20   # an epoch drops its last, incomplete batch
 max_steps: null  # replaces max_epochs
+max_tokens: null # replaces max_epochs, unless max_steps is set; such as 2e9, for data=tokens
 max_time: null   # of this launch, such as 4h: save, and stop with exit status 0
 val_every: null  # steps; null: once an epoch, or 1000 for a stream. The last step is validated too
 log_every: 50    # steps; a logged value is the mean since the line before
@@ -15,6 +16,7 @@ accumulate: 1     # splits each batch into this many passes; the batch does not 
 slices: null      # cut each batch into this many, for the same bits on up to that many ranks
 clip_norm: null   # the largest norm of a phase's gradient
 compile: false    # torch.compile each phase's loss
+recompute: false  # activation checkpointing: less memory, for a third more arithmetic
 cuda_graph: auto  # replay the whole step as one graph; auto: on one GPU
 
 skip_nonfinite: 0  # how many steps with a NaN or infinite loss or gradient the whole run may skip

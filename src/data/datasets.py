@@ -60,9 +60,9 @@ def from_datasets(
         weights = None
         if training and balanced and indices is not None:
             weights = splitting.class_weights(labels, indices)
-        has_gaps = indices is not None and (indices < 0).any()
+        has_gaps = isinstance(indices, np.ndarray) and (indices < 0).any()
         if _fits_on_device(dataset) and not (change or collate or has_gaps):
-            rows = slice(None) if indices is None else torch.from_numpy(indices)
+            rows = slice(None) if indices is None else torch.from_numpy(np.asarray(indices))
             return tensors.TensorSplit(*(t[rows] for t in dataset.tensors), weights=weights)
         return IndexedSplit(dataset, indices, change, collate, weights)
 
@@ -97,14 +97,21 @@ def from_datasets(
         raise Refused("data.balanced needs the classes: give the dataset a `targets` attribute.")
     if folds and val is not None:
         raise Refused("data.folds cuts its own validation sets. Set data.val=null.")
-    labels = np.zeros(len(train), dtype=int) if found is None else found
-    # Integers that seldom repeat are a regression's targets, or too few to cut class by class.
-    by_class = len(labels) >= LEAST_CLASS_SIZE * len(np.unique(labels))
-    strata = labels if by_class else np.zeros_like(labels)
     # Whoever brings a validation set has made the splits, and keeps all of the training set.
-    rest, held = splitting.cut(strata, test_fraction if test is None and val is None else 0)
-    kept, cut = splitting.train_and_val(strata[rest], val_fraction * (val is None), folds, fold)
-    splits = {"train": split(train, rest[kept], training=True)}
+    test_fraction *= test is None and val is None
+    val_fraction *= val is None
+    labels: Any = found
+    held: Any = ()
+    if folds or fold or val_fraction or test_fraction or balanced:
+        labels = np.zeros(len(train), dtype=int) if found is None else found
+        # Integers that seldom repeat are a regression's targets, or too few to cut class by class.
+        by_class = len(labels) >= LEAST_CLASS_SIZE * len(np.unique(labels))
+        strata = labels if by_class else np.zeros_like(labels)
+        rest, held = splitting.cut(strata, test_fraction)
+        kept, cut = splitting.train_and_val(strata[rest], val_fraction, folds, fold)
+        splits = {"train": split(train, rest[kept], training=True)}
+    else:  # with nothing to cut, billions of samples need no array
+        splits = {"train": split(train, training=True)}
     if val is not None:
         splits["val"] = split(val)
     elif val_fraction or folds:

@@ -28,7 +28,7 @@ CHUNK = 2**22  # characters in memory at once
 class Windows(Dataset):
     """Pairs of `context` tokens and the tokens that follow them. Each token is a target once."""
 
-    def __init__(self, tokens: np.ndarray, context: int, jitter: bool) -> None:
+    def __init__(self, tokens: Any, context: int, jitter: bool) -> None:
         self.tokens, self.context, self.jitter = tokens, context, jitter
 
     def __len__(self) -> int:

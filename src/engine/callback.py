@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..utils import seeding
+from ..utils import activity, seeding
 from ..utils.logging.media import Media
 from .evaluation import numbers_and_media
 from .modes import eval_mode
@@ -43,7 +43,8 @@ class Callbacks:
             if step % every == 0:
                 # The same draws on every rank, and in a resumed run.
                 seeding.seed_all("callback", plan.seed, step, name, device=plan.device)
-                with train_step.between_steps(f"the callback {name}"), eval_mode(task):
+                watched = train_step.between_steps(f"the callback {name}")
+                with watched, eval_mode(task), activity.timed("callbacks"):
                     returned = callback.on_step(task, step)
                 own_numbers, own_media = numbers_and_media(returned, name, f"The callback {name}")
                 numbers |= own_numbers

@@ -10,9 +10,11 @@ from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import warn
 from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, PREVIOUS, RunFolder
+from . import frozen_weights
 from .config import CheckpointConfig
 from .state import State
 from .step import TrainStep
+from .task import Task
 
 VISIBLE_SECONDS = 90  # NFS may remember an old name for a minute
 
@@ -28,9 +30,10 @@ class Checkpoints:
         run: RunFolder,
         description: Mapping[str, Any],  # the config and the data, which every checkpoint holds
         timeout: float,
+        as_built: Mapping[str, str] | None = None,  # on rank 0, for checkpoint.save_frozen=false
     ) -> None:
         self.config, self.run, self.folder = config, run, run.checkpoints
-        self.description, self.timeout = description, timeout
+        self.description, self.timeout, self.as_built = description, timeout, as_built
         self.own_steps: set[int] = set()  # whose step files this run wrote, and so may delete
 
     def is_due(self, step: int) -> bool:
@@ -49,7 +52,7 @@ class Checkpoints:
             content["window"] = window
             content["own_steps"] = sorted(self.own_steps)  # in case of a kill before `tidy`
             seal = distributed.on_rank_zero(
-                "saving a checkpoint", lambda: self._write(content, state)
+                "saving a checkpoint", lambda: self._write(content, state, train_step.task)
             )
             self.own_steps = set(state.kept)
             # The seal tells the new file from the one before, which had the same name.
@@ -77,8 +80,10 @@ class Checkpoints:
             state.keep_best_of({*kept, state.step})
         return state.kept
 
-    def _write(self, content: dict[str, Any], state: State) -> bytes:
+    def _write(self, content: dict[str, Any], state: State, task: Task) -> bytes:
         last = self.folder / LAST
+        if self.as_built:
+            content = frozen_weights.leave_out(content, task, self.as_built)
         try:
             self.folder.mkdir(exist_ok=True)
             # The file is written once, under a temporary name. Its other names are hard links.

@@ -2,6 +2,7 @@
 
 Each key has its default and its meaning in conf/, and its type here. A resumed run takes a changed
 value, unless the type says `Fixed[...]`. With `Extends[...]`, a change also reopens a finished run.
+A key also has a default here if a copy of an earlier release's YAML file lacks it.
 
 A new `trainer.NAME` takes three edits:
 1. its default, in conf/trainer/default.yaml;
@@ -25,16 +26,18 @@ class TrainerConfig:
 
     max_epochs: Extends[Count | None]
     max_steps: Extends[Count | None]
+    max_tokens: Extends[Positive | None] = None
     max_time: Duration | None
     val_every: Count | None
     log_every: Count
 
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     accumulate: Count
-    slices: Fixed[Count | None] = None  # a copy of the first release's YAML file lacks this key
+    slices: Fixed[Count | None] = None
     clip_norm: Positive | None
-    skip_nonfinite: Index = 0  # a copy of the first release's YAML file lacks this key
+    skip_nonfinite: Index = 0
     compile: bool
+    recompute: bool = False
     cuda_graph: bool | Literal["auto"]
 
     deterministic: bool
@@ -52,11 +55,12 @@ class CheckpointConfig:
     """The `checkpoint` keys of conf/train.yaml."""
 
     keep: Count
-    keep_every: Count | None = None  # a copy of the first release's train.yaml lacks this key
+    keep_every: Count | None = None
     monitor: Fixed[Name | None]
     mode: Fixed[Mode | None]
     every: Count | None
     interval: Duration
+    save_frozen: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

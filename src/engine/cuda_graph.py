@@ -33,10 +33,14 @@ Step = Callable[[list[Batch]], Logged]
 
 
 def is_wanted(trainer: TrainerConfig, plan: Plan) -> bool:
-    if plan.device.type != "cuda" or plan.slices:
+    obstacles = {
+        "it runs on the CPU": plan.device.type != "cuda",
+        "each slice needs its own seed": plan.slices,
+        "recomputing needs the generator's state": trainer.recompute,
+    }
+    if reasons := [reason for reason, applies in obstacles.items() if applies]:
         if trainer.cuda_graph is True:
-            reason = "each slice needs its own seed" if plan.slices else "it runs on the CPU"
-            say(f"The step runs eagerly, not as a CUDA graph, because {reason}.")
+            say(f"The step runs eagerly, not as a CUDA graph, because {reasons[0]}.")
         return False
     if trainer.cuda_graph == "auto":  # on only where it has been tested: see docs/performance.md
         return plan.world_size == 1

@@ -11,6 +11,9 @@ import torch
 
 from ..utils import seeding
 from ..utils.metric_names import is_test, is_validation
+from .permutation import permuted
+
+LARGE_SET = 10_000_000  # samples. Stored runs depend on this number
 
 Batch = Any
 """Tensors, in any nest of tuples, lists, dicts and dataclasses; or an object with a `to` method."""
@@ -52,6 +55,7 @@ class Plan:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     skip_unreadable: int = 0  # above 0, a sample that raises an error is left out and reported
     slices: int | None = None  # a fixed number of parts, in place of world_size times accumulate
+    shuffles_large_sets: bool = False  # as an array, like small ones: for runs that began so
 
     def own_slices(self) -> range:
         """The numbers of this rank's parts of a global batch."""
@@ -73,6 +77,10 @@ class Plan:
         steps = size // self.batch_size
         first_epoch, skip = divmod(start, steps)
         for epoch in count(first_epoch):
+            if self.computes_order(size, weights):
+                yield from self._computed_order(size, epoch, range(skip, steps))
+                skip = 0
+                continue
             random = seeding.generator("order", self.seed, epoch)
             if weights is None:
                 order = random.permutation(size)
@@ -80,6 +88,17 @@ class Plan:
                 order = random.choice(size, size, p=weights / weights.sum())
             yield from order[: steps * self.batch_size].reshape(steps, -1)[skip:]
             skip = 0
+
+    def computes_order(self, size: int, weights: np.ndarray | None = None) -> bool:
+        """Whether `train_indices` holds no array of the order. It does so for large sets."""
+        return size > LARGE_SET and weights is None and not self.shuffles_large_sets
+
+    def _computed_order(self, size: int, epoch: int, steps: range) -> Iterator[np.ndarray]:
+        at_once = max(4096 // self.batch_size, 1)
+        for first in steps[::at_once]:
+            end = min(first + at_once, steps.stop)
+            places = np.arange(first * self.batch_size, end * self.batch_size)
+            yield from permuted(places, size, "order", self.seed, epoch).reshape(end - first, -1)
 
     def eval_indices(self, size: int) -> list[range]:
         """This rank's evaluation batches. The ranks take them in turn, and some may get none."""

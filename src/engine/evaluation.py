@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from ..utils import activity, distributed, seeding, signals
-from ..utils.errors import RunFailed
+from ..utils.errors import Interrupted, RunFailed
 from ..utils.logging.console import warn
 from ..utils.logging.media import Media
 from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum, accumulator
-from . import metric_objects, python_state, rows
+from . import metric_objects, python_state, rows, weights
 from .data import Incomplete, Plan, Split, is_sharded
 from .modes import eval_mode
 from .precision import autocast
@@ -50,11 +50,20 @@ class Validator:
     def run(self, task: Task, wants_stop: Callable[[], bool]) -> Scores | None:
         with activity.timed("validation"):
             unsaved = UnsavedState([task]) if self.is_first else None
+            before = _marks(task)
             scores = self.evaluator.score_all(task, self.splits, wants_stop)
+        # The task's code may have been cut short with other weights in place, such as an average.
+        if scores is None and signals.stop.has_cut_short and _marks(task) != before:
+            details = "It ends without saving again: the validation was changing the weights."
+            raise Interrupted(signals.stop.number, details)
         if unsaved and scores:
             unsaved.warn_of_changes("A validation", "Only rank 0 runs score()")
         self.is_first = False
         return scores
+
+
+def _marks(task: Task) -> list[float]:
+    return weights.checksums([*task.parameters(), *weights.buffers_by_name(task).values()]).tolist()
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,6 +73,13 @@ class Task(nn.Module):
     def trained_model(self) -> nn.Module:
         """What `load_run(folder).model` gives."""
         return self.model
+
+    def export_best(self, folder: Path) -> None:
+        """Writes the model for other tools. Rank 0 calls it at the end, with the best weights."""
+
+
+def has_export(task: Task) -> bool:
+    return type(task).export_best is not Task.export_best
 
 
 def has_after_step(task: Task) -> bool:

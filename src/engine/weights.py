@@ -1,7 +1,8 @@
 """A task's tensors in a checkpoint: the model's own state dict, and the rest beside it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from . import modes
 from .task import Task
 
 PREFIX = "model."
+HASH_THREADS = 8
 
 
 def buffers_by_name(task: Task) -> dict[str, Tensor]:
@@ -53,15 +55,37 @@ def can_be_overwritten(tensor: Tensor) -> bool:
     return not any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
 
 
+def hashes(tensors: Mapping[str, Any]) -> dict[str, str]:
+    """For each tensor: the same if, and only if, its type, its shape and all its bits are."""
+
+    def of_one(tensor: Tensor) -> str:
+        values = tensor.int_repr() if tensor.is_quantized else values_of(tensor)
+        hashed = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+        flat = values.reshape(-1)
+        if flat.stride() != (1,):
+            flat = flat.clone(memory_format=torch.contiguous_format)
+        hashed.update(flat.view(torch.uint8).numpy().data)
+        return hashed.hexdigest()[:32]
+
+    found: dict[str, str] = {}
+    names = [name for name, value in tensors.items() if isinstance(value, Tensor)]
+    with ThreadPoolExecutor(HASH_THREADS) as pool:
+        for start in range(0, len(names), HASH_THREADS):  # a few at a time leave the GPU
+            some = {n: tensors[n].detach().cpu() for n in names[start : start + HASH_THREADS]}
+            found |= dict(zip(some, pool.map(of_one, some.values()), strict=True))
+    return found
+
+
 def short_hash(saved: Mapping[str, Any]) -> str:
-    """Of a checkpoint's parameters and buffers: the same if, and only if, all their bits are."""
-    hashed = hashlib.sha256()
-    for name, tensor in sorted(by_name(saved).items()):
-        if isinstance(tensor, Tensor):
-            values = tensor.int_repr() if tensor.is_quantized else values_of(tensor.detach())
-            hashed.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            hashed.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)
-    return hashed.hexdigest()[:12]
+    """Of all of a checkpoint's parameters and buffers, also those that it has left out."""
+    found = hashes(by_name(saved)) | saved.get("left_out", {})
+    return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()[:12]
+
+
+def checksums(tensors: Iterable[Tensor]) -> Tensor:
+    """Quick, and without waiting for the device: a number for each tensor, to notice a change."""
+    sums = [values_of(t.detach()).sum().abs().double() for t in tensors if not t.is_quantized]
+    return torch.stack(sums) if sums else torch.zeros(0)
 
 
 def are_finite(task: Task) -> bool:
@@ -126,12 +150,27 @@ def restore(task: Task, saved: Mapping[str, Any]) -> None:
     take_shapes(task, saved)
     _prune_as_saved(task, by_name(saved))
     state = task.state_dict()
-    if problems := misfits(state, by_name(saved)):
+    if problems := unrestorable(state, saved):
         listed = first_few(list(problems.values()))
+        if problems.keys() & saved.get("left_out", {}).keys():
+            raise Refused(
+                "The checkpoint has left out frozen weights, and the model that is built now has "
+                f"other ones:{listed}\nThe base model has changed since. Bring the old one back."
+            )
         raise Refused(f"The checkpoint does not fit the model that this code builds:{listed}")
     state.update(by_name(saved))  # this dict also tells each module which version it reads
     task.load_state_dict(state)
     task.steps_done.fill_(saved["step"])
+
+
+def unrestorable(state: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
+    """`misfits` for a whole checkpoint. What it has left out must be in `state` already."""
+    left_out = saved.get("left_out", {})
+    present = hashes({name: state[name] for name in left_out if name in state})
+    other = {
+        name: f"{name} differs" for name, each in left_out.items() if present.get(name) != each
+    }
+    return other | misfits({k: v for k, v in state.items() if k not in left_out}, by_name(saved))
 
 
 def misfits(wanted: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:

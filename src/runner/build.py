@@ -4,6 +4,7 @@ This is the only place that calls Hydra's `instantiate`.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +20,7 @@ from torch.utils.data import Dataset
 from ..data.datasets import from_datasets
 from ..data.loaders import context
 from ..data.loaders.overfit import one_batch
-from ..engine import lazy, phases, precision, weights
+from ..engine import lazy, phases, precision, recompute, weights
 from ..engine.callback import Callback, Callbacks
 from ..engine.config import TrainerConfig
 from ..engine.data import Data, Plan, is_sharded, validation_splits
@@ -66,9 +67,12 @@ def components(
 ) -> Components:
     """The components of a new run, or of the one in the checkpoint `saved`."""
     trainer, own_plan = schema.trainer(config), plan(config, device)
+    if saved and "order" not in saved.get("data", ()):
+        own_plan = replace(own_plan, shuffles_large_sets=True)
     size = data.splits["train"].size
     epoch = STREAM_VAL_EVERY if size is None else size // own_plan.batch_size
-    total = trainer.max_steps or (trainer.max_epochs or 0) * epoch
+    total = trainer.max_steps or _steps_for_tokens(trainer, data, own_plan)
+    total = total or (trainer.max_epochs or 0) * epoch
 
     dtype = precision.dtype(trainer, device)
     optimizer, own_schedule = (
@@ -77,10 +81,12 @@ def components(
     )
 
     if saved:
-        own_task = task(config, data.info, device, restoring=True)
+        own_task = task_for(saved, config, data.info, device)
         weights.take_shapes(own_task, saved)  # before an optimizer or DDP sees the weights
     else:
         own_task = new_task(config, data, device)
+    if trainer.recompute:
+        recompute.turn_on(own_task)
     own_phases = phases.by_prefix(own_task, optimizer, own_schedule)
     strategy = Slices(own_plan) if trainer.slices else DDP(trainer, own_plan)
     steps_done = saved["step"] if saved else 0
@@ -98,6 +104,17 @@ def components(
     return Components(
         trainer, data, own_plan, own_task, train_step, own_callbacks, validator, state
     )
+
+
+def _steps_for_tokens(trainer: TrainerConfig, data: Data, own_plan: Plan) -> int:
+    if trainer.max_tokens is None:
+        return 0
+    if "tokens_per_sample" not in data.info:
+        raise Refused(
+            "trainer.max_tokens needs data whose info has tokens_per_sample, as data=tokens does. "
+            "Set trainer.max_steps instead."
+        )
+    return math.ceil(trainer.max_tokens / (own_plan.batch_size * data.info["tokens_per_sample"]))
 
 
 def _state(config: Config, train_step: TrainStep, validates: bool) -> State:
@@ -139,7 +156,7 @@ def for_training(config: Config, made: Data) -> Data:
             f"The training set has {size} samples, fewer than one batch of {batch_size}. "
             f"Set data.batch_size={size} or less."
         )
-    if size is None and config["trainer"]["max_steps"] is None:
+    if size is None and not any(map(config["trainer"].get, ("max_steps", "max_tokens"))):
         raise Refused("A stream has no epochs. Set trainer.max_steps.")
     if config["trainer"].get("slices") and any(map(is_sharded, made.splits.values())):
         raise Refused(
@@ -202,6 +219,13 @@ def task(
     return made.to(device)
 
 
+def task_for(
+    saved: Mapping[str, Any], config: Config, info: Mapping[str, Any], device: torch.device
+) -> Task:
+    """A task to restore `saved` into. If that has left weights out, the model must fetch them."""
+    return task(config, info, device, restoring=not saved.get("left_out"))
+
+
 def new_task(config: Config, data: Data, device: torch.device) -> Task:
     made = task(config, data.info, device, init_from=config["init_from"])
     if not weights.lazy(made):
@@ -221,7 +245,7 @@ def new_task(config: Config, data: Data, device: torch.device) -> Task:
 
 def _load_what_fits(model: nn.Module, source: str) -> None:
     path = find_checkpoint(source)
-    saved = checkpoint_file.read(path)["model"]
+    saved = _whole_model(checkpoint_file.read(path), model)
     problems = weights.misfits(model.state_dict(), saved)
     fitting = {name: value for name, value in saved.items() if name not in problems}
     listed = first_few(list(problems.values()))
@@ -231,6 +255,17 @@ def _load_what_fits(model: nn.Module, source: str) -> None:
     say(f"Starting from {len(fitting)} tensors of {path}.")
     if problems:
         warn(f"These do not fit, so they keep their initial values:{listed}")
+
+
+def _whole_model(saved: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
+    """The checkpoint's model, with any frozen weights that it has left out."""
+    wanted, own = weights.split(saved.get("left_out", {}))["model"], model.state_dict()
+    if weights.hashes({name: own[name] for name in wanted if name in own}) != wanted:
+        with seeding.preserved():  # this model has others, so that run's own must be built
+            theirs = task(saved["config"], saved["data"]["info"], torch.device("cpu"))
+        weights.restore(theirs, saved)
+        return theirs.model.state_dict()
+    return {name: own[name] for name in wanted} | saved["model"]
 
 
 # ---- The schedule

@@ -18,13 +18,16 @@ class LanguageModel(Task):
         super().__init__(model)
         self.vocabulary, self.context, self.sample_length = vocabulary, context, sample_length
 
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens)
+
     def loss(self, batch: Batch) -> Mean:
         tokens, targets = batch
-        return Mean(_losses(self.model(tokens), targets).sum(), (targets >= 0).sum())
+        return Mean(_losses(self.logits(tokens), targets).sum(), (targets >= 0).sum())
 
     def evaluate(self, batch: Batch) -> Outputs:
         tokens, targets = batch
-        logits, counts = self.model(tokens), (targets >= 0).sum(1)
+        logits, counts = self.logits(tokens), (targets >= 0).sum(1)
         losses = _losses(logits, targets).sum(1)
         return {
             "loss": Mean(losses.sum(), counts.sum()),

@@ -2,7 +2,10 @@
 
 import re
 
-_SCORES = r"accuracy|recall|precision|f1|nmi|auc|auroc|\b(acc|r2|m?iou|dice|psnr|ssim|bleu)\b"
+_SCORES = (
+    r"accuracy|recall|precision|f1|nmi|auc|auroc|exact match"
+    r"|\b(acc|r2|m?iou|dice|psnr|ssim|bleu)\b"
+)
 
 
 def split_of(name: str) -> str:

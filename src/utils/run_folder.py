@@ -42,6 +42,7 @@ class RunFolder:
         self.curves = self.path / "curves.png"
         self.predictions = self.path / "predictions.csv"  # of an evaluation
         self.checkpoints = self.path / "checkpoints"
+        self.export = self.path / "export"  # what `Task.export_best` writes
         self.live = self.path / ".live"  # exists while ranks are at work
         self._lock_file = self.path / ".lock"
         self._lock: int | None = None

@@ -32,6 +32,7 @@ class StopRequest:
     interruptible: bool = False
     ctrl_c_at: float | None = None
     can_leave: str = ""  # the wait that the main thread is in, if it is ready for a `CutShort`
+    has_cut_short: bool = False
     to_raise: BaseException | None = None
     arrivals: int | None = None  # a pipe, to which each signal's number is written at once
 
@@ -45,7 +46,7 @@ def _on_signal(number: int, _frame: object) -> None:
     if error := stop.to_raise:  # this signal is from `raise_in_main_thread`
         stop.to_raise = None
         if stop.can_leave or not isinstance(error, CutShort):
-            stop.can_leave = ""
+            stop.can_leave, stop.has_cut_short = "", True
             raise error
         return
     now = time.monotonic()

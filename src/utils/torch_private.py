@@ -38,6 +38,11 @@ def broadcast_coalesced(group: Any, tensors: Sequence[Tensor]) -> None:
     dist._broadcast_coalesced(group, list(tensors), 256 * 2**20, 0)
 
 
+def all_gather_into(result: Tensor, own: Tensor, group: Any) -> None:
+    """torch has renamed this, and warns of the old name."""
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(result, own, group)
+
+
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own buffers that its state dict holds, or will hold once they are set."""
     left_out = module._non_persistent_buffers_set
@@ -51,9 +56,9 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return found
 
 
-def namespaces(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dicts that say which object each attribute and each buffer is."""
-    return vars(module), module._buffers
+def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
+    """The dict itself, which says which tensor each of the module's buffers is."""
+    return module._buffers
 
 
 def own_values(module: nn.Module) -> dict[str, Any]:

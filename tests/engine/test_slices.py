@@ -1,6 +1,7 @@
 """`trainer.slices`: the same bits on any number of ranks."""
 
 import json
+import re
 from itertools import islice
 from pathlib import Path
 
@@ -11,7 +12,19 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import default_collate
 
-from instep import Callback, Mean, Plan, Refused, RunFailed, Sum, evaluate, fit, gather, load_config
+from instep import (
+    Callback,
+    Mean,
+    Phase,
+    Plan,
+    Refused,
+    RunFailed,
+    Sum,
+    evaluate,
+    fit,
+    gather,
+    load_config,
+)
 from instep.runner.report.comparison import compare
 from tests import ROOT, curve, kit
 from tests.engine.test_cuda_graph import by_hand, two_ranks
@@ -96,6 +109,23 @@ class Rare(kit.Scripted):
         return {"loss": Mean(mean.total * torch.nan, 1) if 100 in batch[2] else mean} | logged
 
 
+class SharesBetweenPhases(kit.Scripted):
+    """As a GAN does that makes its fakes once for both of its losses."""
+
+    def phases(self):
+        body, head = self.model[:-1].parameters(), self.model[-1].parameters()
+        return [Phase(body, loss=self.first, name="body"), Phase(head, loss=self.then, name="head")]
+
+    def first(self, batch):
+        self.features, self.indices = self.model[:-1](batch[0]), batch[2]
+        return Mean.of(F.cross_entropy(self.model[-1](self.features), batch[1], reduction="none"))
+
+    def then(self, batch):
+        assert torch.equal(self.indices, batch[2])
+        logits = self.model[-1](self.features.detach())
+        return Mean.of(F.cross_entropy(logits, batch[1], reduction="none"))
+
+
 class Shakes(Callback):
     def on_step(self, task, step):
         task.model[0].weight.add_(torch.randn(64, 8) / 100)
@@ -141,6 +171,7 @@ OTHERS = {
     "first_batch": tiny("model=bare", model=SetsItselfUp),
     "max_norm": tiny("model=bare", model=Renormalises),
     "after_step": tiny(task=Centres),
+    "phases": tiny(task=SharesBetweenPhases),
     "rare": tiny("trainer.skip_nonfinite=2", task=Rare),
     "stream": tiny(*STREAM, f"data.collate={{_target_:{curve.path(mix_up)},_partial_:true}}"),
 }
@@ -249,7 +280,15 @@ class Gathers(kit.Scripted):
 class ClampsLater(kit.Scripted):
     def misbehave(self, step):
         if step == 5:
-            self.model[0].weight.detach().clamp_(-0.1, 0.1)
+            self.model[0].weight.data.clamp_(-0.1, 0.1)
+
+
+class RemembersLater(kit.Scripted):
+    scale = 1.0
+
+    def misbehave(self, step):
+        if step >= 5:
+            self.scale *= 0.9
 
 
 def synced():
@@ -283,8 +322,15 @@ def test_the_key_cannot_change_on_a_resume(first, then):
 
 
 def test_a_loss_that_begins_to_change_weights_late_is_named():
-    with pytest.raises(RunFailed, match="changed a weight in step 5"):
+    with pytest.raises(RunFailed, match="changed a weight by step 7"):  # the next save
         fit_tiny("run", *tiny(task=ClampsLater)[1:])
+
+
+def test_an_attribute_that_begins_to_change_late_gets_one_warning(capsys):
+    fit_tiny("run", *tiny(task=RemembersLater)[1:])
+    assert re.findall(r"Step (\d+) changes (\S+)", capsys.readouterr().err) == [
+        ("5", "RemembersLater.scale")
+    ]
 
 
 class OwnCollective(kit.Scripted):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset, TensorDataset
 
-from ...engine.data import Data, Split
+from ...engine.data import LARGE_SET, Data, Split
 from ..loaders.indexed import IndexedSplit
 from ..loaders.streams import StreamSplit
 from ..loaders.tensors import TensorSplit
@@ -98,7 +98,11 @@ def own_splits(
                 continue  # the user has put other files into test/, say
             positions = _positions(entry, name)
             if positions is None and match.added:
-                positions = np.arange(entry["described"]["size"])
+                size = entry["described"]["size"]
+                if size > LARGE_SET and match.moved_to is None:  # too many for an array
+                    splits[name] = source.cut(range(size), name == "train")  # type: ignore[arg-type]
+                    continue
+                positions = np.arange(size)
             if positions is not None and match.moved_to is not None:
                 positions = match.moved_to[positions]
                 # Training keeps a gap for a missing sample, so that the order stays as it was.

@@ -33,12 +33,15 @@ class IndexedSplit(Split):
 
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
         def requests() -> Iterator[list[Part]]:
-            for step, batch in enumerate(plan.train_indices(self.size, start, self.weights), start):
+            for step, batch in enumerate(self.order(plan, start), start):
                 samples = list(enumerate(batch.tolist(), step * plan.batch_size))
                 yield [samples[share] for share in plan.shares()]
 
         reader = _Reader(self, ("train", plan.seed), plan)
         return load(reader, requests(), plan, plan.num_workers)
+
+    def order(self, plan: Plan, start: int) -> Iterator[np.ndarray]:
+        return plan.train_indices(self.size, start, self.weights)
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         requests = [[[(i, i) for i in batch]] for batch in plan.eval_indices(self.size)]

@@ -12,6 +12,7 @@ from torch import nn
 from ...utils import distributed, torch_private
 from ...utils.logging.console import say
 from ..task import Task
+from ..weights import checksums
 
 
 class Replicas:
@@ -58,8 +59,7 @@ class Replicas:
         distributed.broadcast(self._dense_parameters())
 
     def checksums(self) -> list[float]:
-        sums = [weight.sum().abs().double() for weight in self._dense_parameters()]
-        return torch.stack(sums).tolist() if sums else []
+        return checksums(self._dense_parameters()).tolist()
 
     def undo_drift(self) -> None:
         if not self.weights_drift:

@@ -4,8 +4,8 @@ The global batch is cut into a fixed number of slices, and the ranks share these
 happens to a slice depends on the rank that has it:
 
 - Its random numbers follow from the step and its own number.
-- It starts from the state that the step began with. What slice 0 leaves, such as BatchNorm's
-  running statistics, is what all ranks go on with.
+- It starts from the state that the step began with. What slice 0 leaves in the buffers, such
+  as BatchNorm's statistics, is what all ranks go on with.
 - Its gradient has a fixed place in one sum, which tree_sum.py works out.
 """
 
@@ -17,15 +17,16 @@ from torch import Tensor, nn
 
 from ...utils import activity, distributed, seeding, torch_private
 from ...utils.errors import Refused, RunFailed
+from ...utils.logging.console import warn
 from ...utils.metrics import Metrics
 from .. import python_state
 from ..data import Batch, Plan
 from ..task import Loss, Task, has_after_step
-from ..weights import with_sparse_gradients
+from ..weights import checksums, with_sparse_gradients
 from . import ParallelLoss, Strategy
 from .loss_module import TINY, LossModule, without_own_backward
 from .replicas import Replicas
-from .snapshot import Snapshot
+from .snapshot import Attributes, Snapshot
 from .tree_sum import TreeSum
 
 WATCHED_STEPS = 2  # at each launch's start, in which the task's habits are found out
@@ -38,6 +39,9 @@ class Slices(Strategy):
         self.plan = plan
         self.steps = self.steps_done = self.phases_done = 0  # of this launch, the run, this step
         self.loss_changes_weights = False
+        self.late_change = torch.zeros((), dtype=torch.bool, device=plan.device)  # of a weight
+        self.attributes: dict[int, Attributes] = {}  # by slice, within a step
+        self.known_attributes: set[str] = set()  # that steps have changed
         self.checksums: list[float] = []  # of the weights, when the ranks last compared them
 
     def set_up(self, task: Task) -> None:
@@ -73,29 +77,45 @@ class Slices(Strategy):
         all_weights: list[Tensor] = list(self.task.parameters())
         # Copying the weights is costly, and few losses change them.
         weights = all_weights if self.is_watching or self.loss_changes_weights else []
-        versions = list(map(torch_private.times_changed, all_weights))
-        start = Snapshot(modules, weights) if len(own) > 1 or weights else None
-        after_first, changed = None, False
+        sums = checksums([] if weights else all_weights)
+        # A later phase may read what an earlier one has kept of the same slice, as in a GAN.
+        if self.phases_done == 0:
+            self.attributes = dict.fromkeys(own, Attributes(modules))
+        attributes_before = self.attributes[own.start]
+        start = Snapshot(modules, weights) if len(own) > 1 or weights else _NOTHING
+        after_first, changed = _NOTHING, False
         for number in own:
+            self.attributes[number].restore()
             self.seed(number)
             yield number
-            if start is not None:
-                changed = changed or start.differs_in(weights)
-                if number == own.start and len(own) > 1:
-                    after_first = Snapshot(modules, weights)
-                (start if number < own[-1] else after_first or _NOTHING).restore()
-        if not weights and versions != list(map(torch_private.times_changed, all_weights)):
-            raise RunFailed(
-                f"The loss has changed a weight in step {self.steps_done + 1}, though it did not "
-                "in the first steps. With trainer.slices, change weights in after_step()."
-            )
-        if weights and distributed.all_reduce_max([changed])[0]:
+            self.attributes[number] = Attributes(modules)
+            changed = changed or start.differs_in(weights)
+            if number == own.start and len(own) > 1:
+                after_first = Snapshot(modules, weights)
+            (start if number < own[-1] else after_first).restore()
+        self.attributes[own.start].restore()
+        self._warn_of(self.attributes[own.start].replaced_since(attributes_before))
+
+        if not weights:  # `synchronize` reads this, so no step waits for the device
+            self.late_change |= ((checksums(all_weights) - sums).abs() > 0).any()
+        elif distributed.all_reduce_max([changed])[0]:
             # A layer may set itself up from the run's first batch, and never again.
             self.loss_changes_weights |= self.steps_done > 0
             self.replicas.broadcast_parameters()
         self._take_state_of_rank_0(modules)
         self.phases_done += 1
         self.seed("update")  # for an optimizer that draws
+
+    def _warn_of(self, replaced: set[str]) -> None:
+        """The first step may fill caches, and step_checks.py speaks for the second."""
+        if self.steps > WATCHED_STEPS and (new := replaced - self.known_attributes):
+            warn(
+                f"Step {self.steps_done + 1} changes {min(new)} in Python. Each rank has its own, "
+                "and a resumed run starts it anew. If training depends on it, keep it in a buffer.",
+                any_rank=True,
+            )
+        if self.steps > 1:
+            self.known_attributes |= replaced
 
     def _take_state_of_rank_0(self, modules: list[nn.Module]) -> None:
         if not distributed.connected():
@@ -120,6 +140,11 @@ class Slices(Strategy):
             self.replicas.undo_drift()
 
     def synchronize(self) -> None:
+        if self.late_change:
+            raise RunFailed(
+                f"The loss has changed a weight by step {self.steps_done + 1}, though it did not "
+                "in the first steps. With trainer.slices, change weights in after_step()."
+            )
         if not distributed.connected():
             return
         self._take_state_of_rank_0(list(self.task.modules()))

@@ -10,11 +10,39 @@ from .. import python_state
 from ..weights import can_be_overwritten
 
 
+class Attributes:
+    """Which object each attribute is. A change inside such an object is not seen."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.values = [(module, dict(vars(module))) for module in modules]
+
+    def restore(self) -> None:
+        for module, values in self.values:
+            vars(module).clear()
+            vars(module).update(values)
+
+    def replaced_since(self, earlier: "Attributes") -> set[str]:
+        """The numbers, texts and plain tensors that are other ones now, and that no one saves."""
+        return {
+            f"{type(module).__name__}.{name}"
+            for (module, values), (_, old) in zip(self.values, earlier.values, strict=True)
+            for name, value in values.items()
+            if value is not old.get(name) and not python_state.has_extra_state(module)
+            if _is_other_state(value, old.get(name))
+        }
+
+
+def _is_other_state(value: object, old: object) -> bool:
+    if isinstance(value, Tensor):
+        return not value.requires_grad  # or it is made anew in each step
+    return isinstance(value, int | float | str) and (type(value), value) != (type(old), old)
+
+
 class Snapshot:
-    """Of the buffers, the extra state and which object each attribute is; and of `weights`."""
+    """Of the buffers and the extra state, and of `weights`."""
 
     def __init__(self, modules: list[nn.Module], weights: list[Tensor]) -> None:
-        self.dicts = [(d, dict(d)) for module in modules for d in torch_private.namespaces(module)]
+        self.dicts = [(d, dict(d)) for d in map(torch_private.buffer_dict, modules)]
         keeping_more = filter(python_state.has_extra_state, modules)
         self.extra_states = {module: deepcopy(module.get_extra_state()) for module in keeping_more}
         buffers = (

@@ -83,7 +83,7 @@ class TreeSum:
             shards = self._exchange(kind)
             with activity.timed("waiting"):
                 own = _as_bytes(self._finish(self.root, shards))
-                dist.all_gather_into_tensor(_as_bytes(result), own, distributed.groups.gradients)
+                torch_private.all_gather_into(_as_bytes(result), own, distributed.groups.gradients)
         return self.sums[0]
 
     def _exchange(self, kind: int) -> dict[Node, Tensor]:

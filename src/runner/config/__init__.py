@@ -15,7 +15,13 @@ Config = dict[str, Any]
 PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers", "skip_unreadable")
 SCHEDULER_KEYS = ("warmup_steps", "monitor")  # the same, beside one of torch's schedulers
 # Keys that the first release lacks, with the value that its runs had in effect.
-LATER_KEYS = {"trainer.skip_nonfinite": 0, "data.skip_unreadable": 0, "launcher.restarts": 0}
+LATER_KEYS = {
+    "trainer.skip_nonfinite": 0,
+    "trainer.recompute": False,
+    "data.skip_unreadable": 0,
+    "checkpoint.save_frozen": True,
+    "launcher.restarts": 0,
+}
 RUN_DIR = "${hydra:runtime.output_dir}"  # stays in the config, since a run's folder may move
 
 OmegaConf.register_new_resolver("pkg", lambda path: f"{PACKAGE}.{path}", replace=True)

@@ -169,7 +169,7 @@ def _check_values(config: Config) -> None:
     for name, value in flat.items():
         if holds_key(repr(value)):
             raise Refused(f"{name} holds the W&B API key, and the config is stored. Take it out.")
-    if not (config["trainer"]["max_steps"] or config["trainer"]["max_epochs"]):
+    if not any(map(config["trainer"].get, schema.LENGTHS)):
         raise Refused("The run has no length. Set trainer.max_epochs or trainer.max_steps.")
 
 
@@ -192,6 +192,10 @@ def _check_slices(config: Config) -> None:
 
 def _absolute_paths(config: Config) -> None:
     """So that the run can be resumed and evaluated from any folder."""
+    for section, name in (("model", "name"), ("data", "tokenizer")):  # a hub name, or a folder
+        folder = Path(str(config[section].get(name))).expanduser()
+        if any((folder / file).is_file() for file in ("config.json", "tokenizer_config.json")):
+            config[section][name] = str(folder.resolve())
     for key in schema.PATHS:
         section, _, name = key.rpartition(".")
         holder = config[section] if section else config

@@ -117,6 +117,7 @@ class EvalKeys(TypedDict):
 
 TARGET_SECTIONS = ("data", "model", "task", "optimizer", "schedule")  # checked by their signatures
 OVERLAYS = ("experiment", "debug", "local", "sweep")  # groups that set keys of other sections
+LENGTHS = ("max_steps", "max_tokens", "max_epochs")  # of `trainer`; the first that is set counts
 FREE_SECTION = "vars"
 PATHS = ("run_dir", "resume", "init_from", "ckpt", "data.root", "data.labels")
 

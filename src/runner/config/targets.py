@@ -92,5 +92,7 @@ def _find(key: str, path: Any) -> Any:
             cause = ImportError(f"{module} has no {name}")
         except (ImportError, ValueError):
             hint = ""
+        if own and getattr(cause, "name", None) == "transformers":
+            raise Refused(f"{dotted} needs an extra: pip install '.[hf]'") from None
         problem = f"{type(cause).__name__}: {cause}"
         raise Refused(f"{key}._target_ {dotted} cannot be imported ({problem}).{hint}") from None

@@ -95,7 +95,7 @@ class EvalJob(Job):
 
     def _restored_task(self, saved: Mapping[str, Any]) -> Task:
         with activity.slow("building the data and the model"):
-            task = build.task(self.config, saved["data"]["info"], self.device, restoring=True)
+            task = build.task_for(saved, self.config, saved["data"]["info"], self.device)
             weights.restore(task, saved)
         return task
 

@@ -77,11 +77,12 @@ def _allowed_changes(run: Path, stored: Config, config: Config) -> Changes:
     changes = {key: pair for key, pair in changes.items() if key not in ("run_dir", "resume")}
     if fixed := with_rule(changes, OnResume.REFUSED):
         raise another_experiment(run, fixed)
-    steps = config["trainer"]["max_steps"]
-    if steps and "trainer.max_epochs" in changes and "trainer.max_steps" not in changes:
+    length = next(key for key in schema.LENGTHS if config["trainer"].get(key))
+    changed = [key for key in schema.LENGTHS if f"trainer.{key}" in changes]
+    if changed and schema.LENGTHS.index(changed[0]) > schema.LENGTHS.index(length):
         raise Refused(
-            f"This run has trainer.max_steps={steps}, which replaces trainer.max_epochs. "
-            "Change that instead, or add trainer.max_steps=null."
+            f"This run has trainer.{length}={config['trainer'][length]}, which replaces "
+            f"trainer.{changed[0]}. Change that instead, or add trainer.{length}=null."
         )
     return changes
 

@@ -16,7 +16,7 @@ from ...utils.logging.console import number, say, short, warn
 from ...utils.metric_names import is_held_out, is_test, split_of, usual_mode
 from ...utils.run_folder import RunFolder
 from ..build import Components
-from ..config import Config, quoted
+from ..config import Config, quoted, schema
 from .existing_run import Changes, listed
 
 
@@ -88,7 +88,7 @@ def reason(config: Config, status: str, decision: StopDecision | None) -> str:
             f"Stopped early: {stop['monitor']} has not improved in {stop['patience']} validations."
         )
     if decision is None:
-        limit = "max_steps" if config["trainer"]["max_steps"] else "max_epochs"
+        limit = next(key for key in schema.LENGTHS if config["trainer"].get(key))
         return f"Finished: reached trainer.{limit}."
     cause = signal.Signals(decision.signal).name if decision.signal else "trainer.max_time"
     return f"Interrupted by {cause}, and saved."
@@ -134,6 +134,9 @@ def _show_speed(speed: Mapping[str, Any]) -> None:
     if "peak_gpu_memory_gib" in speed:
         memory += f", and {speed['peak_gpu_memory_gib']:.1f} GiB on a GPU"
     say(f"  speed {speed['samples_per_second']:,.0f} samples/s; {shares}; peak memory {memory}")
+    if "tokens_per_second" in speed:
+        mfu = f", which is an MFU of {speed['mfu']:.1%}" if "mfu" in speed else ""
+        say(f"        {speed['tokens_per_second']:,.0f} tokens/s{mfu}")
     if "slowest_rank" in speed:
         who = f"rank {speed['slowest_rank']} on {speed['slowest_host']}"
         say(

@@ -24,7 +24,17 @@ def to_start(config: Config) -> tuple[Data, Mapping[str, Any]]:
     data = build.data(config)
     build.for_training(config, data)  # its refusals come before any sample is read
     sharding.check(data.splits, build.plan(config, CPU))
-    about = {"info": _info(data), "sizes": sizes(data), "fingerprint": data.fingerprint}
+    about: dict[str, Any] = {
+        "info": _info(data),
+        "sizes": sizes(data),
+        "fingerprint": data.fingerprint,
+    }
+    train = data.splits["train"]
+    is_large = build.plan(config, CPU).computes_order(
+        train.size or 0, getattr(train, "weights", None)
+    )
+    if is_large or getattr(train, "order_is_computed", False):
+        about["order"] = "keyed permutation"  # a run without this goes on shuffling an array
     record = look(config, lambda: identity.record(data))
     for name in identity.shared_with_training(record) if record else ():
         warn(f"The {name} set holds training samples, so its scores will be too good.")

@@ -1,5 +1,6 @@
 """Where a launch's time goes, and which rank is the slowest: for speed.jsonl and the summary."""
 
+import re
 import resource
 import socket
 import time
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...engine.data import Plan
+from ...engine import precision
 from ...utils import activity, distributed
 from ...utils.logging.logger import Loggers
+from ..build import Components
 
 PARTS = (
     "data",
@@ -21,13 +23,41 @@ PARTS = (
 )  # entries of `activity.current.seconds`
 
 Readings = tuple[int, np.ndarray]  # a step, and a row from `_read` for each rank
+# TFLOP/s in 16 bits, without sparsity, from the makers' data sheets. The first match counts.
+PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "V100-SXM2": 125,
+    "L40S": 362,
+    "L4": 121,
+    "A40": 150,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+    "MI300X": 1307,
+}
+
+
+def peak_flops(card: str) -> float | None:
+    known = (peak * 1e12 for name, peak in PEAKS.items() if re.search(rf"\b{name}\b", card))
+    return None if "MIG" in card or "Laptop" in card else next(known, None)
 
 
 class Speedometer:
     """Every rank makes the same calls. Their readings travel while the next steps run."""
 
-    def __init__(self, plan: Plan, step: int, every: int, loggers: Loggers) -> None:
-        self.plan, self.every, self.loggers = plan, every, loggers
+    def __init__(self, built: Components, loggers: Loggers) -> None:
+        plan, step = built.plan, built.state.step
+        self.plan, self.every, self.loggers = plan, built.trainer.log_every, loggers
+        self.tokens_per_sample = built.data.info.get("tokens_per_sample")
+        self.flops_per_token = getattr(built.task, "flops_per_token", None)
+        self.peak_flops = None  # of one card
+        if plan.device.type == "cuda" and precision.name(built.trainer, plan.device) != "fp32":
+            self.peak_flops = peak_flops(torch.cuda.get_device_name(plan.device))
         self.hosts = distributed.all_gather_object(socket.gethostname())
         activity.current.seconds.clear()
         if plan.device.type == "cuda":
@@ -79,6 +109,11 @@ class Speedometer:
             "saving_share": saving[0] / wall[0],
             "peak_memory_gib": on_host,
         }
+        if self.tokens_per_sample:
+            values["tokens_per_second"] = values["samples_per_second"] * self.tokens_per_sample
+            if self.flops_per_token and self.peak_flops:
+                flops = values["tokens_per_second"] * self.flops_per_token
+                values["mfu"] = flops / (self.peak_flops * len(wall))
         if on_gpu:
             values["peak_gpu_memory_gib"] = on_gpu
         speed: dict[str, Any] = {name: round(float(value), 4) for name, value in values.items()}

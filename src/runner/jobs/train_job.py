@@ -1,18 +1,23 @@
 """A training run on one rank: open the folder, build or restore, train, and test the best."""
 
+import gc
 import math
+import shutil
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ...engine import kernels, loop, precision, weights
+from ...engine import frozen_weights, kernels, loop, precision, weights
 from ...engine.checkpoints import Checkpoints, best, read_on_all_ranks
-from ...engine.data import test_splits
+from ...engine.data import Data, test_splits
+from ...engine.modes import eval_mode
 from ...engine.stopping import StopDecision, StopSync
+from ...engine.task import Task, has_export
 from ...utils import activity, checkpoint_file, distributed, signals
 from ...utils.errors import Failure, Interrupted
-from ...utils.logging.console import warn
+from ...utils.logging.console import muted, say, short, warn
 from ...utils.run_folder import DONE, LAST, RunFolder
 from .. import build
 from ..build import Components
@@ -80,10 +85,11 @@ class TrainJob(Job):
             kernels.settle_fp32(self.device)
             return made
 
+        as_built = self._hashes_as_built(data, saved)  # first, since two models may not fit
         built = tried(config, make)
         trained_in = precision.name(self.trainer, self.device)
         description = {"config": config, "data": about_data, "precision": trained_in}
-        checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout)
+        checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout, as_built)
 
         # Nothing can refuse the resume any more, so now the folder may change.
         state = built.state
@@ -106,13 +112,30 @@ class TrainJob(Job):
             checkpoints.own_steps = set(state.kept)
         return built, checkpoints
 
+    def _hashes_as_built(
+        self, data: Data, saved: Mapping[str, Any] | None
+    ) -> dict[str, str] | None:
+        """Of a task that is built as a resume would build it: without init_from, or any batch."""
+        if schema.checkpoint(self.config).save_frozen:
+            return None
+        if saved and saved.get("left_out"):
+            return saved["left_out"]
+
+        def build_and_hash() -> dict[str, str]:
+            with muted():
+                found = frozen_weights.as_built(build.task(self.config, data.info, self.device))
+            gc.collect()
+            return found
+
+        return distributed.on_rank_zero("building the data and the model", build_and_hash)
+
     def _train(
         self, records: Records, built: Components, checkpoints: Checkpoints, deadline: float
     ) -> tuple[StopDecision | None, dict[str, Any]]:
         """Returns why the loop was stopped, if it was, and its timings."""
         state, train_step, loggers = built.state, built.train_step, records.loggers
         traces = records.folder.path / "profile" if self.trainer.profile else None
-        speedometer = Speedometer(built.plan, state.step, self.trainer.log_every, loggers)
+        speedometer = Speedometer(built, loggers)
         stop_sync = StopSync(state.step, deadline, checkpoints.config.interval)
         source = built.data.splits["train"].train_batches(built.plan, state.step)
         with closing(observed(source, state, speedometer, traces)) as batches:
@@ -170,22 +193,39 @@ class TrainJob(Job):
             raise Interrupted(decision.signal)
 
     def _score_the_best(self, records: Records, built: Components) -> dict[str, float]:
-        """The validation and test scores of the best checkpoint, which every rank reads."""
+        """The validation and test scores of the best checkpoint, which is also exported."""
         state, folder, splits = built.state, records.folder, test_splits(built.data)
         entry = best(state)  # None if no validation gave a finite score
         validated = state.validations.get(entry["step"] if entry else state.step, {})
-        if not splits:
+        if not (splits or has_export(built.task)):
             return validated
         path = folder.path / entry["path"] if entry else folder.checkpoints / LAST
         with signals.interruptible():  # all is saved, so a signal may end the test at once
             task, saved = built.task, read_on_all_ranks(path, self.trainer.timeout)
             with activity.slow("loading the best checkpoint"):
-                if weights.misfits(task.state_dict(), weights.by_name(saved)):
-                    # Later steps have changed its form, as by adding a buffer.
-                    task = build.task(self.config, built.data.info, self.device, restoring=True)
+                if weights.unrestorable(task.state_dict(), saved):
+                    # Later steps have added a buffer, say, or trained what was frozen then.
+                    task = build.task_for(saved, self.config, built.data.info, self.device)
                 weights.restore(task, saved)
             scores = built.validator.evaluator.score_all(task, splits)
+            if has_export(task):
+                distributed.on_rank_zero("exporting the model", lambda: _export(task, folder))
         assert scores is not None
         state.skipped.add([], scores.unreadable)
         records.loggers.log(state.step, scores.media)
         return validated | scores.metrics
+
+
+def _export(task: Task, folder: RunFolder) -> None:
+    """Into a new folder, so that a kill leaves no half of a model under the real name."""
+    unfinished = folder.live / "export"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir()
+    with eval_mode(task):
+        task.export_best(unfinished)
+    if any(unfinished.iterdir()):
+        folder.export.mkdir(exist_ok=True)
+        for path in unfinished.iterdir():
+            shutil.rmtree(folder.export / path.name, ignore_errors=True)
+            path.replace(folder.export / path.name)
+        say(f"The best model is exported to {short(folder.export)}")

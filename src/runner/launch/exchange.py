@@ -4,6 +4,7 @@ They lie in the command's memory, where no cleaner of TMPDIR and no full disk ca
 they go when the command goes. The other processes open them through /proc.
 """
 
+import ctypes
 import json
 import os
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+CLOSE_ON_EXEC = 1
 TOPICS = ("order", "started", "stop", "alive", "result", "failure", "death")
 
 
@@ -35,7 +37,8 @@ def opened() -> Iterator[Exchange]:
     with ExitStack() as stack:
         paths = {}
         for topic in TOPICS:
-            descriptor = os.memfd_create(topic)
+            # conda's Python lacks os.memfd_create.
+            descriptor = ctypes.CDLL(None).memfd_create(topic.encode(), CLOSE_ON_EXEC)
             stack.callback(os.close, descriptor)
             paths[topic] = f"/proc/{os.getpid()}/fd/{descriptor}"
         yield Exchange(paths)

@@ -60,7 +60,7 @@ class Heartbeat:
             "longest_pause": self.longest_pause,
             "slow_work": now.slow_work,
             "setting_up": now.setting_up,
-            "saving": now.timing in ("saving", "closing"),
+            "timing": now.timing,
             "needs_data": signals.stop.can_leave == signals.DATA,
             "dump": self._arm(now.stacks),
         }

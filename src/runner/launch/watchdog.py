@@ -7,6 +7,7 @@ watchdog too, with a store of its own.
 """
 
 import json
+import math
 import os
 import re
 import signal
@@ -32,6 +33,8 @@ EXIT_WAIT = 4.0  # the longest that a rank waits for the others to close their f
 LONE_COLLECTIVE_SECONDS = 3.0  # then a collective that only rank 0 has entered is reported
 CUT_SECONDS = 3.0  # after a stop, for a loader or a validation to get anywhere
 STOP_SECONDS = 15.0  # the same for all else. SLURM usually kills 30 s after its signal
+# Seconds for work that is often long. SLURM's time limit comes 120 s after its signal.
+LONG_WORK = {"callbacks": 100, "saving": math.inf, "closing": math.inf}
 
 _LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer|DistNetworkError")
 
@@ -181,10 +184,10 @@ class Watchdog:
         if places == {(True, activity.current.step)} and min(stalls) >= CUT_SECONDS:
             self.store.set("no data", "")
 
-        # A step that is only slow is waited for, and so is a save.
-        usual = max(status["longest_pause"] for status in statuses)
-        is_saving = any(status["saving"] for status in statuses)
-        limit = max(STOP_SECONDS, self.timeout if is_saving else min(3 * usual, self.timeout))
+        # A step that is only slow is waited for, and so are a callback and a save.
+        patience = 3 * max(status["longest_pause"] for status in statuses)
+        patience = max(patience, *(LONG_WORK.get(status["timing"], 0) for status in statuses))
+        limit = max(STOP_SECONDS, min(patience, self.timeout))
         if min(waited, *stalls) < limit:
             return None
         return self._report(statuses, f"No rank has got anywhere for {limit:.0f}s.", limit)

@@ -71,7 +71,7 @@ class Run:
         saved, cpu = self._checkpoint(), torch.device("cpu")
         with seeding.preserved():
             config = saved["config"] | {"run_dir": str(self.folder)}
-            task = build.task(config, saved["data"]["info"], cpu, restoring=True)
+            task = build.task_for(saved, config, saved["data"]["info"], cpu)
         weights.restore(task, saved)
         return task.trained_model().eval()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from instep import Plan
+from instep import Callback, Plan
 from tests import kit
 from tests.helpers import assert_same_run, checkpoint, fit_tiny, summary, wait_for
 
@@ -114,3 +114,30 @@ def test_a_run_whose_steps_are_long_is_waited_for(tiny):
     run = tiny(f"task._target_={__name__}.LongSteps", "trainer.log_every=1")
     stop(run)
     assert "and saved" in run.ends(143).output and checkpoint("run")["step"] == 4
+
+
+class ScoresOtherWeights(kit.Scripted):
+    def score(self, rows):
+        self.model[0].bias.add_(1)
+        scores = super().score(rows)
+        self.model[0].bias.sub_(1)
+        return scores
+
+
+def test_weights_that_a_validation_has_not_put_back_are_not_saved(tiny):
+    task = f"task._target_={__name__}.ScoresOtherWeights"
+    run = tiny(task, fault={"what": "endless score", "step": 20})
+    stop(run)
+    assert "was changing the weights" in run.ends(143).output and checkpoint("run")["step"] == 14
+
+
+class LongCallback(Callback):
+    def on_step(self, task, step):
+        kit.note("fault")
+        time.sleep(17)
+
+
+def test_a_long_callback_is_waited_for(tiny):
+    run = tiny(f"+callbacks.long={{_target_:{__name__}.LongCallback,every:3}}")
+    stop(run)
+    assert "and saved" in run.ends(143).output and checkpoint("run")["step"] == 3

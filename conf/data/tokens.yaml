@@ -1,0 +1,8 @@
+# Token files from scripts/make_tokens.py, or nanoGPT's: docs/language-models.md.
+_target_: ${pkg:data.tokens.tokens}
+root: ???         # a folder with token files, or with one such folder for each source
+weights: null     # by source, such as {web: 3, code: 1}; null: all sources, by their size
+context: 256      # tokens in a sample
+vocab_size: null  # null: as the files say, or else GPT-2's
+batch_size: 32
+eval_batch_size: 16

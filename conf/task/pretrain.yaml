@@ -1,0 +1,1 @@
+_target_: ${pkg:tasks.pretrain.Pretrain}

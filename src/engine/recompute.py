@@ -1,0 +1,69 @@
+"""`trainer.recompute`: activation checkpointing. Each block runs again in the backward pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ..utils import torch_private
+from ..utils.errors import Refused
+from .parallel.snapshot import Snapshot
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+
+
+def turn_on(task: nn.Module) -> None:
+    if not _turn_on_within(task):
+        raise Refused(
+            "trainer.recompute finds no blocks in this model. Keep them in an nn.ModuleList or an "
+            "nn.Sequential, or set trainer.recompute=false."
+        )
+
+
+def _turn_on_within(module: Any) -> int:
+    """A block stands in a list, and has weights in layers of its own. Returns how many it found."""
+    if getattr(module, "supports_gradient_checkpointing", False):  # Hugging Face's know their own
+        module.gradient_checkpointing_enable({"use_reentrant": False})
+        return 1
+    found = 0
+    for child in module.children():
+        has_layers = any(next(layer.parameters(), None) is not None for layer in child.children())
+        holds_blocks = isinstance(child, _CONTAINERS) and all(map(_has_parts, child.children()))
+        if isinstance(module, _CONTAINERS) and has_layers and not holds_blocks:
+            child.forward = partial(_recomputed, child, child.forward)
+            found += 1
+        else:
+            found += _turn_on_within(child)
+    return found
+
+
+def _has_parts(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def _recomputed(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:
+    if not (block.training and torch.is_grad_enabled()):
+        return forward(*arguments, **options)
+    modules, run = list(block.modules()), partial(forward, **options)
+    if not any(map(torch_private.persistent_buffers, modules)):
+        return checkpoint(run, *arguments, use_reentrant=False)
+    before = Snapshot(modules, [])
+
+    @contextmanager
+    def as_the_first_time() -> Iterator[None]:
+        """Or BatchNorm would count the batch twice."""
+        after = Snapshot(modules, [])
+        before.restore()
+        try:
+            yield
+        finally:
+            after.restore()
+
+    def contexts() -> tuple[Any, Any]:
+        return nullcontext(), as_the_first_time()
+
+    return checkpoint(run, *arguments, use_reentrant=False, context_fn=contexts)
