@@ -31,13 +31,16 @@ EXAMPLES = {
     "retrieval": ("*/retrieval.*", "*/embedding_scores.py", "*/test_retrieval.py"),
     "gan": ("*/gan.*", "*/test_gan.py"),
     "shakespeare": ("*/shakespeare*.yaml", "*language_model.*", "*/gpt.*", "*/data/text.*"),
+    "sft": ("*/sft.*", "*/test_sft.py", "*/data/pairs*"),
+    "pretrain": ("*pretrain.*", "*/data/tokens*", "*/make_tokens.py"),
 }
+HUGGING_FACE = ("*/hf.*", "tests/language.py", "docs/language-models.md")  # for the last two
 # A package of one of these names would hide something that the project imports.
 TAKEN = {
     *(OLD, "src", "conf", "tests", "scripts", "slurm", "benchmarks", "bootstrap", "data", "runs"),
     *("torch", "torchvision", "hydra", "omegaconf", "wandb", "rich", "matplotlib", "numpy", "yaml"),
     *("pytest", "hypothesis", "psutil", "sklearn", "scipy", "optuna", "tensorboard", "lightning"),
-    *("pydantic", "filelock"),
+    *("pydantic", "filelock", "transformers", "peft", "tokenizers", "datasets"),
     *("accelerate", "triton", "sympy", "requests", "click", "packaging", "setuptools", "pip"),
 }
 README = """\
@@ -90,6 +93,8 @@ def check(name: str, folder: Path) -> str | None:
 
 def files(without: list[str]) -> list[Path]:
     patterns = [*LEFT_OUT, *(pattern for example in without for pattern in EXAMPLES[example])]
+    if {"sft", "pretrain"} <= set(without):
+        patterns += HUGGING_FACE
     found = (path for part in PARTS for path in (ROOT / part, *(ROOT / part).rglob("*")))
     names = (path.relative_to(ROOT) for path in found if path.is_file())
     return [name for name in names if not any(fnmatch(name.as_posix(), p) for p in patterns)]
@@ -106,6 +111,8 @@ def copy(file: Path, folder: Path, name: str, without: list[str]) -> None:
         for example in without:
             text = re.sub(rf"(?ms)^## `experiment={example}.*?(?=^## |\Z)", "", text)
             text = re.sub(rf"(?m)^\|.*experiment={example}.*\n", "", text)
+        if {"sft", "pretrain"} <= set(without):
+            text = re.sub(r"\[([^]]+)\]\(language-models\.md[^)]*\)", r"\1", text)
     target.write_text(text.replace(OLD, name).replace(OLD.upper(), name.upper()), "utf-8")
 
 
@@ -132,6 +139,9 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     name, folder, without = arguments.name, arguments.folder, arguments.without
+    if "shakespeare" in without and "pretrain" not in without:
+        print("pretrain is left out too, since it needs shakespeare's GPT.")
+        without.append("pretrain")
     if problem := check(name, folder):
         parser.exit(2, f"Error: {problem}\n")
     for file in files(without):

@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from instep.utils.files import one_at_a_time
 from tests import ROOT
-from tests.helpers import TINY, TRAIN, Command
+from tests.helpers import PATIENCE, TINY, TRAIN, Command
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")
@@ -73,6 +73,13 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _no_curves(request, monkeypatch):
+    """Drawing takes a fifth of a tiny run. Commands still draw, and so do tests of the curves."""
+    if "curves" not in request.node.name:
+        monkeypatch.setattr("instep.runner.report.curves.draw_run", lambda folder: None)
+
+
 @pytest.fixture
 def start(tmp_path):
     """Starts a command, and kills whatever is left of it after the test."""
@@ -128,7 +135,7 @@ def once(shared):
 def run_to_end(words, folder):
     command = Command(words, folder)
     try:
-        return command.ends()
+        return command.ends(within=3 * PATIENCE)  # it may make a hundred runs
     finally:
         command.kill()
 

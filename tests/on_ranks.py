@@ -10,6 +10,7 @@ from pathlib import Path
 
 from instep import Refused, RunFailed, fit, load_config
 from instep.runner.launch import imports
+from instep.runner.report import curves
 from tests import ROOT
 
 with imports.heavy():
@@ -20,6 +21,7 @@ with imports.heavy():
 
 
 def make_calls(calls, configs):
+    curves.draw_run = lambda folder: None  # it takes a fifth of a tiny run
     for (name, call), config in zip(calls.items(), configs, strict=True):
         notes = Path(f"{name}-notes").absolute()
         notes.mkdir(exist_ok=True)

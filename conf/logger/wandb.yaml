@@ -1,6 +1,6 @@
 kind: wandb  # set by choosing logger=
 
-project: ${oc.env:WANDB_PROJECT,instep}  # in W&B
+project: instep     # in W&B; WANDB_PROJECT replaces this default
 entity: null        # W&B's user or team; null: your default
 name: null          # null: the run folder's name
 group: null         # null: the sweep's name, if there is one

@@ -100,6 +100,13 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
         ),
         "save": _save_case("cpu"),
     }
+    if Path(__file__).with_name("sft.py").exists():  # a fork may have left it out
+        steps = {OURS: partial(processes.sft, "ours"), "Trainer": partial(processes.sft, "trainer")}
+        cases["sft"] = Case("CPU: LoRA on distilgpt2", "ms a step", steps, (Target("Trainer", 1),))
+    sizes = {"2 billion samples": 2 * 10**9, "10,000 samples": 10**4}
+    for figure, (name, unit) in enumerate([("start", "s"), ("resume", "s"), ("memory", "MB")]):
+        sets = {title: partial(processes.large_set, size, figure) for title, size in sizes.items()}
+        cases[f"large-{name}"] = Case(f"A large set and a small one: {name}", unit, sets)
     for model in ("cnn", "gpt"):
         cases[f"slices-{model}"] = Case(
             f"2 ranks: the {model.upper()} in 8 slices, and under DDP in the same micro-batches",

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -89,6 +90,16 @@ def two_ranks(module: str, repeats: int, work: str = "") -> dict[str, list]:
     if not reports:
         raise RuntimeError(output)
     return json.loads(reports[-1])
+
+
+def large_set(size: int, figure: int) -> Result:
+    command = [sys.executable, "-m", f"{__package__}.large_set", str(size)]
+    output = _start(command, str(ROOT)).communicate()[0]
+    return float(output.splitlines()[-1].split()[figure]), None
+
+
+def sft(contender: str) -> tuple[float, float]:
+    return getattr(import_module(f"{__package__}.sft"), contender)()  # it needs the extra hf
 
 
 class Heavy(nn.Module):

@@ -15,20 +15,15 @@ class GPT(nn.Module):
 
     def __init__(
         self,
-        vocabulary: str = "",  # of data=text: the characters
-        context: PositiveInt | None = None,
+        vocabulary: str | int,  # the characters of data=text, or the number of kinds of tokens
+        context: PositiveInt,
         layers: PositiveInt = 4,
         heads: PositiveInt = 4,
         width: PositiveInt = 128,
         dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,
-        vocab_size: PositiveInt | None = None,  # of data=tokens
     ) -> None:
         super().__init__()
-        vocab_size = vocab_size or len(vocabulary)
-        if not (vocab_size and context):
-            raise Refused(
-                "model=gpt needs a vocabulary and a context. Use data=text or data=tokens."
-            )
+        vocab_size = vocabulary if isinstance(vocabulary, int) else len(vocabulary)
         if width % (2 * heads):
             raise Refused(f"model.width={width} must be a multiple of twice model.heads={heads}.")
         self.embedding = nn.Embedding(vocab_size, width)

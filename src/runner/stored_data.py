@@ -1,6 +1,5 @@
 """Builds the data for a stored run's checkpoint, with the splits that the run itself had."""
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -94,16 +93,13 @@ def _record_of_old_run(config: Config, saved: Saved) -> identity.Record | None:
 
 
 def _check_classes(trained: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    if (
-        given.get("vocab_size", 0) > trained.get("vocab_size", math.inf)
-        and "tokens_per_sample" in given
-    ):
-        raise Refused(
-            "This data has more kinds of tokens than the checkpoint's. Use its tokenizer."
-        )
     for fact in ("input_shape", "classes", "vocabulary"):
-        if fact in trained and fact in given and list(trained[fact]) != list(given[fact]):
+        if fact in trained and fact in given and _listed(trained[fact]) != _listed(given[fact]):
             raise Refused(
                 f"This data does not fit the checkpoint: its {fact} is {str(given[fact])[:200]}, "
                 f"and the model was trained on {str(trained[fact])[:200]}."
             )
+
+
+def _listed(fact: Any) -> list[Any]:
+    return [fact] if isinstance(fact, int) else list(fact)

@@ -13,12 +13,12 @@ from .language_model import LanguageModel
 
 class Pretrain(LanguageModel):
     def __init__(
-        self, model: Any, vocab_size: int, context: int, tokenizer: str | None = None
+        self, model: Any, vocabulary: int, context: int, tokenizer: str | None = None
     ) -> None:
         super().__init__(model, vocabulary="", context=context)
         self.tokenizer = tokenizer
         if hasattr(model, "config"):
-            _check_fits(model.config, vocab_size, context)
+            _check_fits(model.config, vocabulary, context)
         self.flops_per_token = _flops_per_token(model, context)  # the run reports MFU from this
 
     def logits(self, tokens: Tensor) -> Tensor:

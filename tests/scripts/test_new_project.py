@@ -12,7 +12,7 @@ from tests.helpers import scores_on, summary
 pytestmark = pytest.mark.slow
 
 SCRIPT = "scripts/new_project.py"
-BARE = ("--without", "gan", "retrieval", "shakespeare")
+BARE = ("--without", "gan", "retrieval", "shakespeare", "sft")
 
 
 def run(*words, cwd=".", status=0):
@@ -55,7 +55,10 @@ def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, 
     with_old_name = run("git", "grep", "-IlE", "instep|Instep|INSTEP", cwd="fork")
     assert with_old_name.split() == ["LICENSE", "README.md"]
     assert "class TrainStep:" in Path("fork/src/engine/step.py").read_text()
-    assert not re.search("gan|gpt|retrieval|shakespeare", run("git", "ls-files", cwd="fork"))
+    assert not re.search(
+        r"gan|gpt|retrieval|shakespeare|sft|pretrain|tokens|hf\.",
+        run("git", "ls-files", cwd="fork"),
+    )
 
     pip = (
         sys.executable,

@@ -61,7 +61,7 @@ def tokens(
         splits |= {f"val_{name}": IndexedSplit(part) for name, part in val.items() if len(part)}
 
     first = next(iter(sources.values()))
-    info = {"vocab_size": first.vocab_size, "context": context, "tokens_per_sample": context}
+    info = {"vocabulary": first.vocab_size, "context": context, "tokens_per_sample": context}
     tokenizer = {"tokenizer": str(first.tokenizer)} if first.tokenizer else {}
     checksums = [part.checksum() for each in sources.values() for part in (each.train, each.val)]
     return Data(splits, info | tokenizer, fingerprint="-".join(f"{c:08x}" for c in checksums))

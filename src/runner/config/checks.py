@@ -14,7 +14,6 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from ...engine.config import EarlyStopConfig
 from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.metric_names import is_held_out, usual_mode
-from ...utils.project import PACKAGE
 from ...utils.rules import Count
 from ...utils.run_folder import RunFolder, find_checkpoint
 from ...utils.secrets import holds_key
@@ -126,8 +125,6 @@ def _check_callbacks(config: Config) -> None:
 
 def _check_logger(config: Config) -> None:
     logger = config.get("logger") or {}
-    if logger.get("project") == "":  # WANDB_PROJECT is set, but empty
-        logger["project"] = PACKAGE
     if schema.has_own_logger(config):
         if logger.pop("kind", "none") != "none":
             raise Refused(

@@ -1,9 +1,10 @@
 """Composes a config with Hydra, from conf/ or on top of a stored run, and words its errors."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.logging.console import warn
-from ...utils.project import ROOT
+from ...utils.project import PACKAGE, ROOT
 from .. import config as configs
 from . import PLAN_KEYS, Config, flatten, hydra_conventions, schema
 from .checks import missing_header, missing_key, unknown_key
@@ -96,7 +97,13 @@ class Composer:
             if each.key_or_group == "hydra/launcher" and "slurm" in str(each.value()):
                 raise Refused(hydra_conventions.USE_OUR_LAUNCHER)
         with self._in_plain_words(overrides):
-            return self.loader.load_configuration(self.config_name, lines(overrides), mode)
+            node = self.loader.load_configuration(self.config_name, lines(overrides), mode)
+        project = os.environ.get("WANDB_PROJECT")
+        if project and given(overrides, "logger.project") is None:
+            with suppress(OmegaConfBaseException):  # another logger
+                if node.logger.kind == "wandb" and node.logger.project == PACKAGE:
+                    node.logger.project = project
+        return node
 
     def swept_in_files(self, settings: DictConfig, overrides: Sequence[Override]) -> list[Override]:
         """What `hydra.sweeper.params` sweeps, unless the command line has a say."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from ...utils import signals
 
 # Variables that slurm/multinode.sh sets, for launcher.restarts.
-FAILED_STEPS, ASKS_FOR_RESTART = "INSTEP_FAILED_STEPS", "INSTEP_ASK_RESTART"
+FAILED_STEPS = "INSTEP_FAILED_STEPS"
+ASKS_FOR_RESTART = "INSTEP_ASK_RESTART"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's ids for the batch script and for salloc's shell
 
 

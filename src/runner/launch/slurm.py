@@ -84,7 +84,10 @@ def _job_script(code: Path) -> Path:
     lines = (code / "slurm" / "multinode.sh").read_text("utf-8").splitlines(keepends=True)
     lines = [line for line in lines if not line.startswith("#SBATCH --gpus-per-node")]
     first_command = next(n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
-    variables = [f"INSTEP_PROJECT={code}", f"INSTEP_PYTHON={sys.executable}"]
+    variables = [
+        f"INSTEP_PROJECT={code}",
+        f"INSTEP_PYTHON={sys.executable}",
+    ]
     lines.insert(first_command, f"export {shlex.join(variables)}\n")
     script = code / "job.sh"
     script.write_text("".join(lines), "utf-8")
