@@ -30,7 +30,7 @@ SETTINGS = [
 ]
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 TARGETS = ("the command", "one process", "every process")
-STEPS_PER_KILL = 25
+STEPS_PER_KILL = 10
 HANG_SECONDS = 120
 
 
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--slices", type=int)
     arguments = parser.parse_args()
-    dice, steps = random.Random(arguments.seed), STEPS_PER_KILL * max(arguments.kills, 4)
+    dice, steps = random.Random(arguments.seed), STEPS_PER_KILL * max(arguments.kills, 10)
     strikes: Counter[str] = Counter()
     settings, slowest = [f"trainer.max_steps={steps}"], 0.0
     counts = [3]

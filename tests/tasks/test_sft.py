@@ -263,6 +263,11 @@ def test_every_kind_of_file_gives_the_same_rows():
         assert [{"prompt": r.prompt, "completion": r.completion} for r in read(Path(name))] == rows
 
 
+def test_a_space_after_each_separator_is_no_text():
+    Path("a.csv").write_text('prompt, completion\na, b\nc, " d, e"\n')
+    assert [row.completion for row in read(Path("a.csv"))] == ["b", " d, e"]
+
+
 GOOD = json.dumps(language.rows(1)[0])
 
 

@@ -23,6 +23,7 @@ def last_steps(run):
         (signal.SIGUSR1, "group"),
         (signal.SIGUSR1, "rank"),
         (signal.SIGTERM, "everyone"),
+        (signal.SIGTERM, "fork server"),
     ],
 )
 def test_a_signal_makes_all_ranks_save_the_same_step(tiny, number, target):
@@ -35,6 +36,7 @@ def test_a_signal_makes_all_ranks_save_the_same_step(tiny, number, target):
         "group": [-run.process.pid],
         "rank": [one_rank],
         "everyone": everyone,
+        "fork server": [each.pid for each in run.alive() if each.ppid() == run.process.pid],
     }
     for pid in pids[target]:
         os.kill(pid, number)

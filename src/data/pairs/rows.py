@@ -129,7 +129,10 @@ def _from_table(path: Path) -> Cells:
     with path.open(encoding="utf-8-sig") as file:
         skipped, delimiter, header = _find_header(path, list(islice(file, HEADER_ROWS)))
         file.seek(0)
-        reader = csv.reader(islice(file, skipped, None), delimiter=delimiter, strict=True)
+        # A space that begins a cell is text, unless the header has one after each separator.
+        spaced = all(name.startswith(" ") for name in header[1:]) and len(header) > 1
+        lines = islice(file, skipped, None)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
         where = f"line {skipped + 1}"
         try:
             for row in reader:
@@ -138,7 +141,7 @@ def _from_table(path: Path) -> Cells:
                         f"{path.name}, {where} has more cells than the header. Quote cells that "
                         f"hold {delimiter!r}."
                     )
-                if "".join(row).strip() and row != header:
+                if "".join(row).strip() and list(map(_plain, row)) != list(map(_plain, header)):
                     yield where, dict(zip(header, row + [""] * len(header), strict=False))
                 where = f"line {skipped + reader.line_num + 1}"
         except csv.Error:

@@ -127,4 +127,6 @@ def _serve(connection: Connection) -> NoReturn:
         while os.waitpid(child, os.WNOHANG)[0] == 0:
             if connection.poll(0.02):  # the command sends nothing now, so this is its end
                 raise EOFError
+            if stop := signal.sigtimedwait(signals.handled(), 0):  # someone has picked this process
+                Exchange(paths).post("stop", stop.si_signo)
         connection.send("ended")
