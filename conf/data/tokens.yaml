@@ -4,5 +4,6 @@ root: ???         # a folder with token files, or with one such folder for each 
 weights: null     # by source, such as {web: 3, code: 1}; null: all sources, by their size
 context: 256      # tokens in a sample
 vocab_size: null  # null: as the files say, or else GPT-2's
+dtype: null       # of files that do not say: uint16 or uint32; null: by the vocabulary's size
 batch_size: 32
 eval_batch_size: 16

@@ -27,7 +27,8 @@ def turn_on(task: nn.Module) -> None:
 def _turn_on_within(module: Any) -> int:
     """A block stands in a list, and has weights in layers of its own. Returns how many it found."""
     if getattr(module, "supports_gradient_checkpointing", False):  # Hugging Face's know their own
-        module.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(module, "activation_checkpointing_enable", None)  # its newer name
+        (enable or module.gradient_checkpointing_enable)({"use_reentrant": False})
         return 1
     found = 0
     for child in module.children():

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -17,9 +18,13 @@ def load(
     dtype: Literal["float32", "bfloat16"] = "float32",
     pretrained: bool = True,
     restoring: bool = False,
+    vocabulary: int | str | None = None,  # these two are filled in from data=tokens
+    tokenizer: str | None = None,
     **options: Any,
 ) -> nn.Module:
     """`name` is a hub name or a folder. Further keys go to `from_pretrained`."""
+    if lora is not None and not pretrained:
+        raise Refused("With model.pretrained=false, all weights must train. Set model.lora=null.")
     _quieten()
     model: Any
     kind, options = transformers.AutoModelForCausalLM, options | {"dtype": getattr(torch, dtype)}
@@ -38,8 +43,10 @@ def load(
         ) from None
     if getattr(model.config, "is_decoder", True) is False:
         _check_causal(name, model)
+    if isinstance(vocabulary, int) and not restoring:
+        _fit_to_tokens(model, pretrained, vocabulary, tokenizer)
     if lora is not None:
-        model = _with_lora(model, lora)
+        model = _with_lora(model, lora, options.get("revision"))
     # It arrives in eval mode, where the engine would leave its frozen blocks, without dropout.
     return model.train()
 
@@ -52,13 +59,30 @@ def _check_causal(name: str, model: Any) -> None:
         raise Refused(f"model.name={name} is no causal language model: it reads ahead.")
 
 
-def _with_lora(model: Any, settings: dict[str, Any]) -> nn.Module:
+def _fit_to_tokens(model: Any, pretrained: bool, vocab_size: int, tokenizer: str | None) -> None:
+    """nanoGPT's files come without their tokenizer, so there only its size can be compared."""
+    load_tokenizer = transformers.AutoTokenizer.from_pretrained
+    theirs = load_tokenizer(tokenizer) if tokenizer and Path(tokenizer).is_dir() else None
+    if pretrained:
+        own = load_tokenizer(model.name_or_path).get_vocab()
+        if own != theirs.get_vocab() if theirs else max(own.values()) + 1 != vocab_size:
+            raise Refused(
+                f"The data's tokens are not those of {model.name_or_path}. Make them with its "
+                "tokenizer, or start from new weights with model.pretrained=false."
+            )
+    elif theirs:
+        for config in (model.config, model.generation_config):
+            config.bos_token_id, config.eos_token_id = theirs.bos_token_id, theirs.eos_token_id
+
+
+def _with_lora(model: Any, settings: dict[str, Any], revision: str | None) -> nn.Module:
     import peft  # takes seconds
 
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself
-            return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+            config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
+            return peft.get_peft_model(model, config, revision=revision)
     except (TypeError, ValueError) as error:
         raise Refused(f"model.lora: {error}") from None
 

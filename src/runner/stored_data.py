@@ -93,7 +93,7 @@ def _record_of_old_run(config: Config, saved: Saved) -> identity.Record | None:
 
 
 def _check_classes(trained: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for fact in ("input_shape", "classes", "vocabulary"):
+    for fact in ("input_shape", "classes", "vocabulary", "tokenizer_hash"):
         if fact in trained and fact in given and _listed(trained[fact]) != _listed(given[fact]):
             raise Refused(
                 f"This data does not fit the checkpoint: its {fact} is {str(given[fact])[:200]}, "

@@ -38,9 +38,10 @@ class Pretrain(LanguageModel):
             from transformers import AutoTokenizer
 
             self.model.save_pretrained(folder)
-            AutoTokenizer.from_pretrained(
-                self.tokenizer or self.model.name_or_path
-            ).save_pretrained(folder)
+            if self.tokenizer:
+                AutoTokenizer.from_pretrained(self.tokenizer).save_pretrained(folder)
+            else:
+                print("The export has no tokenizer, since the token files came without one.")
 
 
 def _check_fits(config: Any, vocab_size: int, context: int) -> None:

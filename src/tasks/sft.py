@@ -27,12 +27,19 @@ class FineTune(Task):
         self,
         model: nn.Module,
         tokenizer: str,
+        tokenizer_revision: str | None = None,
         chat_template: str | None = None,
         max_new_tokens: NonNegativeInt | None = None,
     ) -> None:
         super().__init__(model)
-        self.tokenizer_name, self.chat_template = tokenizer, chat_template
+        self.tokenizer_name, self.revision = tokenizer, tokenizer_revision
+        self.chat_template = chat_template
         self.max_new_tokens = max_new_tokens
+
+    @property
+    def tokenizer(self) -> Any:
+        """No attribute, or the engine would watch it for state."""
+        return load_tokenizer(self.tokenizer_name, revision=self.revision)
 
     def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """For each row: the summed loss of its answers' tokens, and their number."""
@@ -59,14 +66,14 @@ class FineTune(Task):
         texts = {"prompt": prompts, "answer": answers}
         if self.max_new_tokens != 0:
             texts["prediction"] = self.generate(prompts, answers)
-        decode = load_tokenizer(self.tokenizer_name).decode
+        decode = self.tokenizer.decode
         for name, column in texts.items():
             outputs[name] = Rows([decode(tokens, skip_special_tokens=True) for tokens in column])
         return outputs
 
     def generate(self, prompts: list[list[int]], answers: list[list[int]]) -> list[list[int]]:
         """The likeliest token each time, up to the token that ends an answer."""
-        length, tokenizer = max(map(len, prompts)), load_tokenizer(self.tokenizer_name)
+        length, tokenizer = max(map(len, prompts)), self.tokenizer
         wanted = self.max_new_tokens or max(map(len, answers)) + SPARE_TOKENS
         room = (getattr(self.model.config, "max_position_embeddings", None) or 2**30) - length
         if room < wanted and len(prompts) > 1:  # a long prompt must not cut the others' answers
@@ -108,6 +115,6 @@ class FineTune(Task):
     def export_best(self, folder: Path) -> None:
         """With LoRA, only the adapter: `from_pretrained` fetches the base model by its name."""
         self.model.save_pretrained(folder)
-        tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_name)
+        tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_name, revision=self.revision)
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)

@@ -146,6 +146,27 @@ def test_bad_token_data_is_refused(options, named):
         tokens(**{"root": "data"} | options)
 
 
+def test_32_bit_tokens_are_not_taken_for_twice_as_many():
+    Path("data").mkdir()
+    np.arange(801, dtype=np.uint32).tofile("data/train.bin")
+    with pytest.raises(Refused, match="dtype=uint32"):
+        tokens("data")
+    assert tokens("data", context=8, dtype="uint32").splits["train"].size == 100
+
+
+@pytest.mark.slow
+def test_an_evaluation_takes_new_tokens_of_the_same_tokenizer_only():
+    two_sources("data")
+    run = fit(load_config([*SMALL, *GPT_SIZE, "data.root=data", "data.weights={web:1}"]))
+    nanogpt("new", range(1100, 1181), [])
+    assert evaluate(run, ["data.root=new"]).metrics["test/samples"] == 10
+    with pytest.raises(Refused, match=r"data\.context=8"):
+        evaluate(run, ["data.context=16"])
+    Path("new/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 2000, "itos": {0: "b"}}))
+    with pytest.raises(Refused, match="its tokenizer_hash is"):
+        evaluate(run, ["data.root=new"])
+
+
 def test_a_meta_file_cannot_run_code():
     nanogpt("data", [1], [1])
     Path("data/meta.pkl").write_bytes(pickle.dumps({"vocab_size": os.getpid}))
@@ -210,6 +231,19 @@ def test_every_kind_of_file_becomes_its_tokens_and_a_hugging_face_model_trains_o
     run = fit(load_config([*SMALL, *theirs, "data.root=1"]))
     exported = AutoModelForCausalLM.from_pretrained(run.folder / "export")
     assert torch.equal(exported.lm_head.weight, run.model.lm_head.weight)
+
+    nanogpt("foreign", range(200), range(50), vocab_size=200)
+    for mistake, named in (
+        (["data.root=foreign", "model.pretrained=true"], "tokens are not those of"),
+        (["data.root=1", "model.lora={r:2}"], "all weights must train"),
+    ):
+        with pytest.raises(Refused, match=named):
+            fit(load_config([*SMALL, *theirs, *mistake]))
+    fit(
+        load_config(
+            [*SMALL, *theirs, "data.root=1", "model.pretrained=true", "trainer.max_steps=1"]
+        )
+    )
 
     assert "other column" in make("in", "--out=1", "--shard-mib=0.0005", "--column=body")[1]
     Path("in/a.jsonl").write_text(json.dumps({"text": "a"}) + '\n\n{"body": "b"}')

@@ -69,13 +69,14 @@ def padded(samples: list[dict[str, Any]], padding: int) -> dict[str, torch.Tenso
 def pairs(
     root: str,
     tokenizer: str,
+    revision: str | None = None,
     max_length: Count = 1024,
     val_fraction: Fraction = 0.1,
     test_fraction: Fraction = 0.0,
     trained_on: Mapping[str, Any] | None = None,
 ) -> Data:
     """`root` is one file, or a folder with files named train, and perhaps val and test."""
-    loaded = _load_tokenizer(tokenizer)
+    loaded = _load_tokenizer(tokenizer, revision)
     needs_template = not loaded.chat_template
     loaded.chat_template = loaded.chat_template or PLAIN_TEMPLATE
     limit = min(max_length, loaded.model_max_length)
@@ -92,7 +93,7 @@ def pairs(
     split: Any
     for split in data.splits.values():  # for predictions.csv
         split.paths = [split.dataset.places[index] for index in split.indices]
-    info = {"tokenizer": tokenizer}
+    info = {"tokenizer": tokenizer, "tokenizer_revision": revision}
     if needs_template and sets["train"].has_chats:
         info["chat_template"] = PLAIN_TEMPLATE
     return replace(data, info=info)
@@ -111,11 +112,11 @@ def _files(root: Path) -> dict[str, Path]:
     return found
 
 
-def _load_tokenizer(name: str) -> Any:
+def _load_tokenizer(name: str, revision: str | None) -> Any:
     for client in ("httpx", "httpx2"):  # or each request to the hub is logged
         logging.getLogger(client).setLevel(logging.WARNING)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
     except (OSError, ValueError) as error:
         raise Refused(
             f"The tokenizer of {name} cannot be loaded: {first_line(error)}\n"

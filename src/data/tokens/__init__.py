@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils.data import ConcatDataset
@@ -15,7 +15,7 @@ from ...utils.rules import Count
 from ..loaders.indexed import IndexedSplit
 from ..text import Windows
 from .mixture import Mixture
-from .shards import TOKENIZER, Source, holds_tokens, open_source
+from .shards import holds_tokens, open_source
 
 
 class MixedSplit(IndexedSplit):
@@ -35,10 +35,23 @@ def tokens(
     context: Count = 256,
     weights: dict[str, float] | None = None,
     vocab_size: Count | None = None,
+    dtype: Literal["uint16", "uint32"] | None = None,
     trained_on: Mapping[str, Any] | None = None,
 ) -> Data:
     """`root` holds token files, or a folder of them for each source."""
-    sources = _sources(Path(root), weights, vocab_size)
+    if trained_on:  # an evaluation, perhaps of one source alone
+        weights = None if holds_tokens(Path(root)) else weights
+        if context > trained_on["context"]:
+            raise Refused(
+                f"The model was trained on less. Set data.context={trained_on['context']}."
+            )
+    sources = {
+        name: open_source(path, vocab_size, dtype)
+        for name, path in _folders(Path(root), weights).items()
+    }
+    hashes = {each.tokenizer_hash for each in sources.values()} - {""}
+    if len(hashes) > 1 or len({each.vocab_size for each in sources.values()}) > 1:
+        raise Refused(f"The sources in {root} have different tokenizers. Make them with one.")
     train, val = (
         {
             name: Windows(getattr(each, part), context, jitter=False)
@@ -57,12 +70,15 @@ def tokens(
         splits["train"] = MixedSplit([train[n] for n in mixed], [shares[n] for n in mixed])
     if scored := [name for name in mixed or sources if len(val[name])]:
         splits["val"] = _in_proportion([val[n] for n in scored], [shares[n] or 1 for n in scored])
+    elif trained_on and mixed:  # new tokens with no validation part are scored whole
+        splits["all"] = IndexedSplit(ConcatDataset([train[name] for name in mixed]))
     if len(sources) > 1:
         splits |= {f"val_{name}": IndexedSplit(part) for name, part in val.items() if len(part)}
 
     first = next(iter(sources.values()))
     info = {"vocabulary": first.vocab_size, "context": context, "tokens_per_sample": context}
     tokenizer = {"tokenizer": str(first.tokenizer)} if first.tokenizer else {}
+    tokenizer |= {"tokenizer_hash": min(hashes)} if hashes else {}
     checksums = [part.checksum() for each in sources.values() for part in (each.train, each.val)]
     return Data(splits, info | tokenizer, fingerprint="-".join(f"{c:08x}" for c in checksums))
 
@@ -82,11 +98,11 @@ def _in_proportion(parts: list[Windows], weights: list[float]) -> Split:
     return IndexedSplit(whole, [index for _, index in sorted(turns)])
 
 
-def _sources(root: Path, weights: Any, vocab_size: int | None) -> dict[str, Source]:
+def _folders(root: Path, weights: Any) -> dict[str, Path]:
     if root.is_dir() and holds_tokens(root):
         if weights:
             raise Refused(f"data.weights needs a folder for each source, and {root} is one source.")
-        return {"": open_source(root, vocab_size)}
+        return {"": root}
     folders = {path.name: path for path in sorted(root.glob("*/")) if holds_tokens(path)}
     if not folders:
         raise Refused(
@@ -98,12 +114,7 @@ def _sources(root: Path, weights: Any, vocab_size: int | None) -> dict[str, Sour
         folders = {name: path for name, path in folders.items() if name in weights}
     if odd := [name for name in folders if not re.fullmatch(r"[\w-]+", name)]:
         raise Refused(f"The folder {odd[0]!r} names a metric. Use only letters, digits, _ and -.")
-    sources = {name: open_source(path, vocab_size) for name, path in folders.items()}
-    files = [path / TOKENIZER / "tokenizer.json" for path in folders.values()]
-    tokenizers = {file.read_bytes() for file in files if file.exists()}
-    if len(tokenizers) > 1 or len({each.vocab_size for each in sources.values()}) > 1:
-        raise Refused(f"The sources in {root} have different tokenizers. Make them with one.")
-    return sources
+    return folders
 
 
 def _check_weights(weights: Any, names: list[str]) -> None:

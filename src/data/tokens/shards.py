@@ -73,13 +73,14 @@ class Source:
     val: Shards
     vocab_size: int
     tokenizer: Path | None
+    tokenizer_hash: str  # empty, if the files do not say what their tokens mean
 
 
 def holds_tokens(folder: Path) -> bool:
     return (folder / INDEX).exists() or any(_files(folder, "train") + _files(folder, "val"))
 
 
-def open_source(folder: Path, vocab_size: int | None) -> Source:
+def open_source(folder: Path, vocab_size: int | None, dtype: str | None) -> Source:
     index = files.read_json(folder / INDEX)
     if (folder / INDEX).exists():
         if "sizes" not in index:
@@ -90,10 +91,22 @@ def open_source(folder: Path, vocab_size: int | None) -> Source:
                     f"{folder / name} is missing or cut short. Delete what is left of it, and give "
                     "make_tokens.py the same command again."
                 )
-    vocab_size = vocab_size or index.get("vocab_size") or _nanogpts_vocab_size(folder)
-    dtype = index.get("dtype") or ("uint16" if vocab_size <= 2**16 else "uint32")
+    facts = index or _nanogpts_meta(folder, needed=vocab_size is None)
+    vocab_size = vocab_size or facts.get("vocab_size") or GPT2_VOCAB_SIZE
+    known = facts.get("dtype") or dtype
+    dtype = known or ("uint16" if vocab_size <= 2**16 else "uint32")
     train, val = (Shards(_files(folder, part), dtype, vocab_size) for part in ("train", "val"))
-    return Source(train, val, vocab_size, folder / TOKENIZER if index else None)
+    if not known and dtype == "uint16" and len(train) >= 256 and _has_high_halves(train[0:256]):
+        raise Refused(
+            f"Every second token in {folder} is near 0, so its files seem to hold 32-bit tokens. "
+            "Say which they are: data.dtype=uint32 or data.dtype=uint16."
+        )
+    tokenizer = folder / TOKENIZER if index else None
+    return Source(train, val, vocab_size, tokenizer, facts.get("tokenizer", ""))
+
+
+def _has_high_halves(numbers: np.ndarray) -> bool:
+    return bool(numbers[1::2].max() <= 3 < numbers[::2].max())
 
 
 def _files(folder: Path, part: str) -> list[Path]:
@@ -106,12 +119,18 @@ class _PlainValues(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}")
 
 
-def _nanogpts_vocab_size(folder: Path) -> int:
-    if not (folder / "meta.pkl").exists():
-        return GPT2_VOCAB_SIZE
+def _nanogpts_meta(folder: Path, needed: bool) -> dict[str, Any]:
     try:
         with (folder / "meta.pkl").open("rb") as file:
             meta: Any = _PlainValues(file).load()
-        return int(meta["vocab_size"])
-    except (pickle.UnpicklingError, EOFError, KeyError, TypeError) as error:
-        raise Refused(f"{folder}/meta.pkl was not read ({error}). Set data.vocab_size.") from None
+        meanings = ascii(sorted(meta["itos"].items())).encode() if "itos" in meta else b""
+        tokenizer = f"{zlib.crc32(meanings):08x}" if meanings else ""
+        return {"vocab_size": int(meta["vocab_size"]), "tokenizer": tokenizer}
+    except FileNotFoundError:
+        return {}
+    except (pickle.UnpicklingError, EOFError, KeyError, TypeError, AttributeError) as error:
+        if needed:
+            raise Refused(
+                f"{folder}/meta.pkl was not read ({error}). Set data.vocab_size."
+            ) from None
+        return {}
