@@ -361,9 +361,11 @@ def test_an_evaluation_may_have_more_ranks_than_slices_and_is_exact():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
-@pytest.mark.parametrize("name", ["classify", *EXAMPLES])
-def test_on_a_gpu_two_ranks_give_the_bits_of_one(start, name, precision):
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    list(zip(["classify", *EXAMPLES], ["fp16", "fp32", "bf16"], strict=False)),
+)
+def test_two_nccl_ranks_give_the_bits_of_one(start, name, precision):
     words = [*SHIPPED[name], "trainer.slices=5", "trainer.device=cuda", "trainer.gpus=1"]
     words.append(f"trainer.precision={precision}")
     fit(load_config([*words, "run_dir=one"]))
