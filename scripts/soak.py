@@ -83,7 +83,12 @@ def strike(launch: Launch, dice: random.Random) -> str | None:
     if launch.process.poll() is not None or not alive:
         return None
     chosen = {"the command": alive[:1], "one process": [dice.choice(alive)], "every process": alive}
+    had_begun = training()
     launch.send(number, chosen[target])
+    if number == signal.SIGKILL and not had_begun:
+        # If that was the fork server, the command starts its ranks another way, and trains on.
+        launch.wait_for(training, HANG_SECONDS, "It hung")
+        launch.send(signal.SIGTERM, alive[:1])
     return f"{number.name} to {target}"
 
 

@@ -1,6 +1,5 @@
 """From overrides to a checked request: a new run, a resumed run, or an evaluation."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -135,8 +134,6 @@ def submitted(file: Path) -> Request:
     """Inside a SLURM job: the request that was checked and queued on the login node."""
     request = snapshot.queued_request(file)
     imports.use_one_thread_for_slices(request.config)
-    if any(re.search(r"^(--nodes=|-N)\d+-\d+", o) for o in request.config["launcher"]["options"]):
-        request.config["trainer"]["nodes"] = "auto"  # SLURM chooses, at every requeue
     from ..launch.start import prepare
 
     return prepare(request)
