@@ -113,11 +113,11 @@ class SharesBetweenPhases(kit.Scripted):
     """As a GAN does that makes its fakes once for both of its losses."""
 
     def phases(self):
-        body, head = self.model[:-1].parameters(), self.model[-1].parameters()
+        body, head = self.model[0].parameters(), self.model[-1].parameters()
         return [Phase(body, loss=self.first, name="body"), Phase(head, loss=self.then, name="head")]
 
     def first(self, batch):
-        self.features, self.indices = self.model[:-1](batch[0]), batch[2]
+        self.features, self.indices = self.model[2](self.model[0](batch[0])), batch[2]
         return Mean.of(F.cross_entropy(self.model[-1](self.features), batch[1], reduction="none"))
 
     def then(self, batch):

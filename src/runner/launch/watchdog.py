@@ -112,6 +112,8 @@ class Watchdog:
                 return
 
     def _end_with(self, failure: Failure, arose_here: bool) -> None:
+        if self.done.is_set():  # the main thread is ending by itself, and must not be disturbed
+            return
         grace = GRACE
         if self.world_size == 1:  # the process may be the user's own, so it gets every chance
             signals.raise_in_main_thread(failure)
