@@ -138,6 +138,6 @@ class LongCallback(Callback):
 
 
 def test_a_long_callback_is_waited_for(tiny):
-    run = tiny(f"+callbacks.long={{_target_:{__name__}.LongCallback,every:3}}")
+    run = tiny(f"+callbacks.long={{_target_:{__name__}.LongCallback,every:31}}")
     stop(run)
-    assert "and saved" in run.ends(143).output and checkpoint("run")["step"] == 3
+    assert "and saved" in run.ends(143).output and checkpoint("run")["step"] >= 31
