@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from instep.runner.report import curves
 from instep.utils.files import one_at_a_time
 from tests import ROOT
 from tests.helpers import PATIENCE, TINY, TRAIN, Command
@@ -77,7 +78,7 @@ def _in_own_folder(tmp_path, monkeypatch):
 def _no_curves(request, monkeypatch):
     """Drawing takes a fifth of a tiny run. Commands still draw, and so do tests of the curves."""
     if "curves" not in request.node.name:
-        monkeypatch.setattr("instep.runner.report.curves.draw_run", lambda folder: None)
+        monkeypatch.setattr(curves, "draw_run", lambda folder: None)
 
 
 @pytest.fixture
