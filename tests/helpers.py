@@ -39,6 +39,16 @@ def free_port():
         return server.getsockname()[1]
 
 
+def read_terminal(descriptor):
+    """All that a pseudo-terminal shows until its other end closes. Then it closes this end."""
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(descriptor, 4096):
+            shown += chunk
+    os.close(descriptor)
+    return shown
+
+
 def read_notes(folder, name):
     texts = (path.read_text() for path in Path(folder).glob(f"{name}.*"))
     return [json.loads(line) for text in texts for line in text.split("\n")[:-1]]

@@ -13,9 +13,8 @@ from torch.nn.parameter import is_lazy
 from . import weights
 from .task import Task
 
-SMALL_BUFFER = (
-    2**20
-)  # bytes. Such buffers are always saved: another machine may round them otherwise
+# Bytes. Such buffers are always saved: another machine may round them otherwise.
+SMALL_BUFFER = 2**20
 
 
 def as_built(task: Task) -> dict[str, str]:

@@ -75,10 +75,8 @@ def components(
     total = total or (trainer.max_epochs or 0) * epoch
 
     dtype = precision.dtype(trainer, device)
-    optimizer, own_schedule = (
-        _partial(_filled(config)["optimizer"]),
-        schedule(_filled(config)["schedule"], total),
-    )
+    filled = _filled(config)
+    optimizer, own_schedule = _partial(filled["optimizer"]), schedule(filled["schedule"], total)
 
     if saved:
         own_task = task_for(saved, config, data.info, device)

@@ -40,11 +40,7 @@ def run(request: Request, server: ForkServer | None) -> str | None:
         try:
             return _launch(request, server)
         except RunFailed as failure:
-            if (
-                request.kind != "train"
-                or not restarts.allowed(request.config)
-                or signals.stop.number
-            ):
+            if request.kind != "train" or signals.stop.number:
                 raise
             if not restarts.is_due(request.config, failed_steps):
                 raise

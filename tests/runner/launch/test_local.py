@@ -10,13 +10,12 @@ import subprocess
 import sys
 import termios
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests import ROOT, kit
-from tests.helpers import TINY, TRAIN, assert_same_run, summary
+from tests.helpers import TINY, TRAIN, assert_same_run, read_terminal, summary
 
 
 def test_eight_ranks_train_on_real_images_and_stop_early_together(start):
@@ -85,11 +84,7 @@ def test_a_terminal_gets_one_progress_bar():
         [*TRAIN, *TINY, "trainer.gpus=2"], stdout=theirs, stderr=theirs, env=environment
     )
     os.close(theirs)
-    raw = b""
-    with suppress(OSError):
-        while chunk := os.read(ours, 4096):
-            raw += chunk
-    os.close(ours)
+    raw = read_terminal(ours)
     text = re.sub(r"\x1b\[[0-9;?]*\w", "", raw.decode())
     assert process.wait() == 0 and text.count("Finished") == 1
     assert re.search(r"━.* 5\d/60 loss [\d.]+  [\d,]+ samples/s  0:00:\d\d left", text)

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import termios
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -21,6 +20,7 @@ from tests.helpers import (
     assert_same_run,
     behind_a_mount,
     checkpoint,
+    read_terminal,
     summary,
     wait_for,
 )
@@ -110,9 +110,5 @@ def test_a_run_goes_on_while_its_terminal_is_paused_and_loses_no_line(tmp_path):
         finally:
             termios.tcflow(theirs, termios.TCOON)
             os.close(theirs)
-            shown = b""
-            with suppress(OSError):
-                while chunk := os.read(ours, 4096):
-                    shown += chunk
-            os.close(ours)
+            shown = read_terminal(ours)
     assert process.returncode == 0 and shown.count(b"of rank") == 120 and b"Finished" in shown
