@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -54,9 +55,19 @@ class Launch:
         deadline = time.monotonic() + seconds
         while not condition():
             if time.monotonic() > deadline:
+                stacks = self.stacks()
                 self.send(signal.SIGKILL, self.processes())
-                sys.exit(f"{problem}:\n{self.log.read_text()}")
+                sys.exit(f"{problem}: {self.process.args}\n{self.log.read_text()}\n{stacks}")
             time.sleep(0.01)
+
+    def stacks(self) -> str:
+        if not shutil.which("py-spy"):
+            return "Install py-spy to see where each process stood."
+        dump = ["py-spy", "dump", "--native", "--pid"]
+        return "\n".join(
+            subprocess.run([*dump, str(each.pid)], capture_output=True, text=True).stdout
+            for each in self.processes()
+        )
 
     def send(self, number: int, processes: list[psutil.Process]) -> None:
         for process in processes:
