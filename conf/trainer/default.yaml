@@ -4,6 +4,9 @@ gpus: auto    # ranks on each node, at most 16 on a CPU; auto: every visible GPU
 nodes: auto   # auto: the job's nodes, or one
 device: auto  # cuda or cpu; auto: the CPU only where there is no GPU at all
 
+strategy: ddp      # fsdp shards the weights and the optimizer, for models that outgrow one GPU
+shard_ranks: null  # under fsdp: how many ranks share one copy, such as a node's 8; null: all
+
 max_epochs: 20   # an epoch drops its last, incomplete batch
 max_steps: null  # replaces max_epochs
 max_tokens: null # replaces max_epochs, unless max_steps is set; such as 2e9, for data=tokens

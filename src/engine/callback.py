@@ -9,6 +9,7 @@ from ..utils import activity, seeding
 from ..utils.logging.media import Media
 from .evaluation import numbers_and_media
 from .modes import eval_mode
+from .parallel.whole_weights import whole_weights
 from .step import TrainStep
 from .task import Task
 
@@ -44,7 +45,8 @@ class Callbacks:
                 # The same draws on every rank, and in a resumed run.
                 seeding.seed_all("callback", plan.seed, step, name, device=plan.device)
                 watched = train_step.between_steps(f"the callback {name}")
-                with watched, eval_mode(task), activity.timed("callbacks"):
+                whole = whole_weights(task, with_gradients=True)
+                with watched, activity.timed("callbacks"), whole, eval_mode(task):
                     returned = callback.on_step(task, step)
                 own_numbers, own_media = numbers_and_media(returned, name, f"The callback {name}")
                 numbers |= own_numbers

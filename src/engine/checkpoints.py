@@ -1,15 +1,19 @@
-"""Barrier-guarded checkpoints: rank 0 writes, and no rank goes on until it can open the file."""
+"""Barrier-guarded checkpoints: rank 0 writes, and no rank goes on until it can open the file.
 
+Under FSDP, all ranks first write their shards, and rank 0's file lists them.
+"""
+
+import shutil
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..utils import activity, checkpoint_file, distributed, files
+from ..utils import activity, checkpoint_file, distributed, dtensors, files
 from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import warn
-from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, PREVIOUS, RunFolder
+from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, OWN_SHARDS, PREVIOUS, SHARDS, RunFolder
 from . import frozen_weights
 from .config import CheckpointConfig
 from .state import State
@@ -30,11 +34,12 @@ class Checkpoints:
         run: RunFolder,
         description: Mapping[str, Any],  # the config and the data, which every checkpoint holds
         timeout: float,
-        as_built: Mapping[str, str] | None = None,  # on rank 0, for checkpoint.save_frozen=false
+        as_built: Mapping[str, str] | None = None,  # for checkpoint.save_frozen=false
     ) -> None:
         self.config, self.run, self.folder = config, run, run.checkpoints
         self.description, self.timeout, self.as_built = description, timeout, as_built
         self.own_steps: set[int] = set()  # whose step files this run wrote, and so may delete
+        self.shard_folders: dict[tuple[str, bytes], set[str]] = {}  # by a file's name and seal
 
     def is_due(self, step: int) -> bool:
         return _falls_on(step, self.config.every) or _falls_on(step, self.config.keep_every)
@@ -51,6 +56,8 @@ class Checkpoints:
             content = {**self.description, **state.state_dict(), **train_step.state_dict()}
             content["window"] = window
             content["own_steps"] = sorted(self.own_steps)  # in case of a kill before `tidy`
+            if dtensors.in_module(train_step.task):
+                content = self._write_shards(content, train_step.task)
             seal = distributed.on_rank_zero(
                 "saving a checkpoint", lambda: self._write(content, state, train_step.task)
             )
@@ -80,11 +87,19 @@ class Checkpoints:
             state.keep_best_of({*kept, state.step})
         return state.kept
 
-    def _write(self, content: dict[str, Any], state: State, task: Task) -> bytes:
-        last = self.folder / LAST
+    def _write_shards(self, content: dict[str, Any], task: Task) -> dict[str, Any]:
+        from ..utils import shard_files  # a slow import
+
         if self.as_built:
             content = frozen_weights.leave_out(content, task, self.as_built)
-        try:
+        with self._explaining_failure(content["step"]):
+            return shard_files.write(self.folder, content)
+
+    def _write(self, content: dict[str, Any], state: State, task: Task) -> bytes:
+        last = self.folder / LAST
+        if self.as_built and SHARDS not in content:
+            content = frozen_weights.leave_out(content, task, self.as_built)
+        with self._explaining_failure(state.step):
             self.folder.mkdir(exist_ok=True)
             # The file is written once, under a temporary name. Its other names are hard links.
             with files.replacing(last) as new:
@@ -95,14 +110,19 @@ class Checkpoints:
                     files.link(last, self.folder / PREVIOUS)
             files.flush_folder(self.folder)
             self.tidy(state)  # older files go only once the new one is safe
+        return checkpoint_file.seal_of(last)
+
+    @contextmanager
+    def _explaining_failure(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except Refused as error:  # the task's state has come to hold something that cannot be saved
-            raise RunFailed(f"Step {state.step} was not saved. {error}") from None
+            raise RunFailed(f"Step {step} was not saved. {error}") from None
         except OSError as error:
             raise RunFailed(
-                f"The checkpoint of step {state.step} could not be saved in {self.folder}: "
+                f"The checkpoint of step {step} could not be saved in {self.folder}: "
                 f"{error.strerror}. The older checkpoints are intact; make room, then resume."
             ) from error
-        return checkpoint_file.seal_of(last)
 
     def tidy(self, state: State) -> None:
         """Makes best.pt, the step files and the summary match `state`. Rank 0 calls it."""
@@ -118,6 +138,24 @@ class Checkpoints:
             meant = files.TEMPORARY.fullmatch(path.name)
             if meant and OWN_CHECKPOINT.fullmatch(meant[1]):
                 path.unlink()
+        if (self.folder / SHARDS).is_dir():
+            with suppress(OSError):  # if a file cannot be read just now, all shards stay
+                self._remove_unlisted_shards()
+
+    def _remove_unlisted_shards(self) -> None:
+        """The user's own copies of a checkpoint keep its shards too, and so do damaged files."""
+        known, self.shard_folders = self.shard_folders, {}
+        for path in filter(Path.is_file, self.folder.iterdir()):
+            key = path.name, checkpoint_file.seal_of(path)
+            if key not in known:
+                known[key] = set()
+                with suppress(Refused):  # no checkpoint
+                    known[key] = {shard.parent.name for shard in checkpoint_file.shards_of(path)}
+            self.shard_folders[key] = known[key]
+        listed = set().union(*self.shard_folders.values())
+        for folder in (self.folder / SHARDS).iterdir():
+            if folder.name not in listed and OWN_SHARDS.fullmatch(folder.name):
+                shutil.rmtree(folder)
 
 
 def _falls_on(step: int, every: int | None) -> bool:
@@ -146,7 +184,7 @@ def save_barrier(path: Path, seal: bytes, timeout: float) -> list[int]:
 
     def is_visible() -> bool:
         with suppress(OSError):
-            return checkpoint_file.seal_of(path) == seal
+            return checkpoint_file.seal_of(path) == seal and _sees_shards(path)
         return False
 
     with activity.slow("waiting for the file system"):
@@ -156,6 +194,12 @@ def save_barrier(path: Path, seal: bytes, timeout: float) -> list[int]:
             time.sleep(0.02)
     answers = distributed.all_gather_object(seen)
     return [rank for rank, has_seen in enumerate(answers) if not has_seen]
+
+
+def _sees_shards(path: Path) -> bool:
+    files.refresh(path.parent / SHARDS)
+    shards = checkpoint_file.shards_of(path)
+    return not shards or set(shards) <= set(shards[0].parent.iterdir())
 
 
 def read_on_all_ranks(path: Path, timeout: float) -> dict[str, Any]:

@@ -23,6 +23,8 @@ class TrainerConfig:
     gpus: Count | Literal["auto"]
     nodes: Count | Literal["auto"]
     device: Literal["auto", "cuda", "cpu"]
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    shard_ranks: Count | None = None
 
     max_epochs: Extends[Count | None]
     max_steps: Extends[Count | None]
@@ -48,6 +50,10 @@ class TrainerConfig:
     eval_samples: Fixed[Count | None]
     overfit: Fixed[bool]
     profile: bool
+
+    def ranks_in_a_copy(self, world_size: int) -> int:
+        """How many ranks share one copy of the model. With 1, there is nothing to shard."""
+        return min(self.shard_ranks or world_size, world_size) if self.strategy == "fsdp" else 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,7 @@ Step = Callable[[list[Batch]], Logged]
 def is_wanted(trainer: TrainerConfig, plan: Plan) -> bool:
     obstacles = {
         "it runs on the CPU": plan.device.type != "cuda",
+        "FSDP frees the weights after each block": trainer.ranks_in_a_copy(plan.world_size) > 1,
         "each slice needs its own seed": plan.slices,
         "recomputing needs the generator's state": trainer.recompute,
     }

@@ -16,6 +16,7 @@ from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum, accumul
 from . import metric_objects, python_state, rows, weights
 from .data import Incomplete, Plan, Split, is_sharded
 from .modes import eval_mode
+from .parallel.whole_weights import whole_weights
 from .precision import autocast
 from .python_state import UnsavedState
 from .rows import Column, Piece
@@ -106,7 +107,7 @@ class Evaluator:
     ) -> Scores | None:
         """Scores `split`, or returns None if any rank was asked to stop before it was through."""
         fed_in_training = metric_objects.updated(task) - self.fed_in_evaluation
-        with eval_mode(task):
+        with whole_weights(task), eval_mode(task):
             if self.plan.world_size == 1 or self.on_rank_zero:
                 whole = replace(self.plan, world_size=1)
                 share = _Share(accumulator(exact=bool(whole.slices)))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW
 
-from ..utils import distributed, torch_private
+from ..utils import distributed, dtensors, torch_private
 from ..utils.metrics import SKIPPED, Metrics, Sum
 from . import optimizers, python_state
 from .task import Task, has_after_step
@@ -53,6 +53,7 @@ class NonFiniteGuard:
                 tensors += _state_tensors(phase)
             else:
                 self.backups.append(phase.optimizer_state.backup())
+        tensors = list(map(dtensors.local, tensors))
         self.copies = {t: t.detach().clone() for t in filter(self._can_change, tensors)}
         self.copies.pop(self.task.steps_done, None)
 
@@ -132,4 +133,5 @@ def _skips_on_device(phase: "PhaseStep") -> bool:
 
 def _state_tensors(phase: "PhaseStep") -> list[Tensor]:
     states = [state for part in optimizers.parts(phase.optimizer) for state in part.state.values()]
-    return [value for state in states for value in state.values() if isinstance(value, Tensor)]
+    values = [value for state in states for value in state.values()]
+    return [dtensors.local(value) for value in values if isinstance(value, Tensor)]

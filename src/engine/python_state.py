@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..utils import torch_private
+from ..utils import dtensors, torch_private
 from ..utils.logging.console import warn
 
 
@@ -73,7 +73,8 @@ class _Walker(pickle.Pickler):
         if self.device is not None or isinstance(tensor, nn.Parameter):
             return f"{id(tensor)} {torch_private.times_changed(tensor)}"
         # A copy, since `numpy` would fix the size of the tensor's memory for good.
-        content = tensor.detach().to("cpu", copy=True).flatten().contiguous().view(torch.uint8)
+        copy = dtensors.local(tensor).detach().to("cpu", copy=True)
+        content = copy.flatten().contiguous().view(torch.uint8)
         return hashlib.sha256(content.numpy().data).hexdigest()
 
 

@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ..utils import torch_private
 from ..utils.errors import Refused
+from .blocks import is_block
 from .parallel.snapshot import Snapshot
-
-_CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
 def turn_on(task: nn.Module) -> None:
@@ -25,25 +24,19 @@ def turn_on(task: nn.Module) -> None:
 
 
 def _turn_on_within(module: Any) -> int:
-    """A block stands in a list, and has weights in layers of its own. Returns how many it found."""
+    """Returns how many blocks it found."""
     if getattr(module, "supports_gradient_checkpointing", False):  # Hugging Face's know their own
         enable = getattr(module, "activation_checkpointing_enable", None)  # its newer name
         (enable or module.gradient_checkpointing_enable)({"use_reentrant": False})
         return 1
     found = 0
     for child in module.children():
-        has_layers = any(next(layer.parameters(), None) is not None for layer in child.children())
-        holds_blocks = isinstance(child, _CONTAINERS) and all(map(_has_parts, child.children()))
-        if isinstance(module, _CONTAINERS) and has_layers and not holds_blocks:
+        if is_block(module, child):
             child.forward = partial(_recomputed, child, child.forward)
             found += 1
         else:
             found += _turn_on_within(child)
     return found
-
-
-def _has_parts(module: nn.Module) -> bool:
-    return next(module.children(), None) is not None
 
 
 def _recomputed(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..utils import distributed, seeding
+from ..utils import distributed, dtensors, seeding
 from ..utils.errors import RunFailed
 from ..utils.metrics import Mean, Metrics, accumulator
 from . import cuda_graph, optimizers, precision, weights
@@ -71,7 +71,7 @@ class PhaseStep:
             self.scaler.unscale_(self.optimizer)
             norm = nn.utils.clip_grad_norm_(self.weights, trainer.clip_norm)
             if self.loss.logs_shared_values:
-                logged.append({"grad_norm": Mean(norm, 1)})
+                logged.append({"grad_norm": Mean(dtensors.whole(norm), 1)})
 
         if self.scaler.is_enabled():  # fp16 skips the update if a gradient has overflowed
             self.scaler.step(self.optimizer)
@@ -221,7 +221,9 @@ class TrainStep:
         weights.restore(self.task, saved)
         for weight, name in self.freezing.names.items():
             if name in saved.get("training_weights", ()):
-                weight.detach().copy_(saved["training_weights"][name])
+                weight.detach().copy_(
+                    dtensors.laid_out_like(weight, saved["training_weights"][name])
+                )
         for phase, saved_phase in zip(self.phases.values(), saved["phases"], strict=True):
             phase.load_state_dict(saved_phase)
         if "by_hand" in saved:

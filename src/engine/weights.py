@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
-from ..utils import torch_private
+from ..utils import dtensors, torch_private
 from ..utils.errors import Refused, first_few
 from . import modes
 from .task import Task
@@ -42,9 +42,9 @@ def with_sparse_gradients(task: Task) -> set[Tensor]:
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """Of a sparse tensor, those that it stores."""
+    """Of a sparse tensor, those that it stores. Of a sharded one, this rank's."""
     if tensor.layout == torch.strided:
-        return tensor
+        return dtensors.local(tensor)
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
@@ -56,7 +56,10 @@ def can_be_overwritten(tensor: Tensor) -> bool:
 
 
 def hashes(tensors: Mapping[str, Any]) -> dict[str, str]:
-    """For each tensor: the same if, and only if, its type, its shape and all its bits are."""
+    """For each tensor: the same if, and only if, its type, its shape and all its bits are.
+
+    If any of them is sharded, every rank must call this.
+    """
 
     def of_one(tensor: Tensor) -> str:
         values = tensor.int_repr() if tensor.is_quantized else values_of(tensor)
@@ -71,7 +74,10 @@ def hashes(tensors: Mapping[str, Any]) -> dict[str, str]:
     names = [name for name, value in tensors.items() if isinstance(value, Tensor)]
     with ThreadPoolExecutor(HASH_THREADS) as pool:
         for start in range(0, len(names), HASH_THREADS):  # a few at a time leave the GPU
-            some = {n: tensors[n].detach().cpu() for n in names[start : start + HASH_THREADS]}
+            some = {
+                name: dtensors.whole(tensors[name]).detach().cpu()
+                for name in names[start : start + HASH_THREADS]
+            }
             found |= dict(zip(some, pool.map(of_one, some.values()), strict=True))
     return found
 
@@ -140,6 +146,8 @@ def _prune_as_saved(task: Task, saved: Mapping[str, Any]) -> None:
     """torch.nn.utils.prune turns `weight` into `weight_orig` and `weight_mask`."""
     for key in dict(task.named_parameters()):
         if key not in saved and f"{key}_orig" in saved and f"{key}_mask" in saved:
+            if dtensors.in_module(task):
+                raise Refused(f"FSDP cannot follow the pruning of {key}. Set trainer.strategy=ddp.")
             path, _, name = key.rpartition(".")
             prune.identity(task.get_submodule(path), name)
 
@@ -158,7 +166,10 @@ def restore(task: Task, saved: Mapping[str, Any]) -> None:
                 f"other ones:{listed}\nThe base model has changed since. Bring the old one back."
             )
         raise Refused(f"The checkpoint does not fit the model that this code builds:{listed}")
-    state.update(by_name(saved))  # this dict also tells each module which version it reads
+    # `state` also tells each module which version it reads.
+    for name, value in by_name(saved).items():
+        is_sharded = dtensors.is_dtensor(state[name])
+        state[name] = dtensors.laid_out_like(state[name], value) if is_sharded else value
     task.load_state_dict(state)
     task.steps_done.fill_(saved["step"])
 

@@ -25,6 +25,7 @@ from ..engine.callback import Callback, Callbacks
 from ..engine.config import TrainerConfig
 from ..engine.data import Data, Plan, is_sharded, validation_splits
 from ..engine.evaluation import Evaluator, Validator
+from ..engine.parallel import Strategy
 from ..engine.parallel.ddp import DDP
 from ..engine.parallel.slices import Slices
 from ..engine.schedules import Schedule, TorchSchedule
@@ -41,8 +42,10 @@ from ..utils.logging.logger import Logger
 from ..utils.logging.tensorboard import TensorBoard
 from ..utils.logging.wandb import Wandb
 from ..utils.run_folder import find_checkpoint
+from . import hollow
 from .config import PLAN_KEYS, SCHEDULER_KEYS, Config, as_node, resolve, schema, with_run_dir
 
+CPU = torch.device("cpu")
 EVAL_BATCH_LIMIT = 128  # by default; a global batch may not fit on one GPU
 STREAM_VAL_EVERY = 1000  # a stream has no epochs
 RUN_LENGTH_ARGUMENTS = ("total_steps", "T_max", "num_training_steps")  # of schedulers
@@ -78,15 +81,11 @@ def components(
     filled = _filled(config)
     optimizer, own_schedule = _partial(filled["optimizer"]), schedule(filled["schedule"], total)
 
-    if saved:
-        own_task = task_for(saved, config, data.info, device)
-        weights.take_shapes(own_task, saved)  # before an optimizer or DDP sees the weights
-    else:
-        own_task = new_task(config, data, device)
+    make = partial(task_for, saved, config, data.info) if saved else partial(new_task, config, data)
+    own_task, strategy = _with_strategy(make, config, data.info, device, saved)
     if trainer.recompute:
         recompute.turn_on(own_task)
     own_phases = phases.by_prefix(own_task, optimizer, own_schedule)
-    strategy = Slices(own_plan) if trainer.slices else DDP(trainer, own_plan)
     steps_done = saved["step"] if saved else 0
     train_step = TrainStep(own_task, own_phases, trainer, strategy, own_plan, steps_done, total)
     splits = validation_splits(data)
@@ -102,6 +101,29 @@ def components(
     return Components(
         trainer, data, own_plan, own_task, train_step, own_callbacks, validator, state
     )
+
+
+def _with_strategy(
+    make: Callable[[torch.device], Task],
+    config: Config,
+    info: Mapping[str, Any],
+    device: torch.device,
+    saved: Mapping[str, Any] | None,
+) -> tuple[Task, Strategy]:
+    """What `make` builds, on the device, and the way in which the ranks will share it."""
+    trainer, own_plan = schema.trainer(config), plan(config, device)
+    shards = trainer.ranks_in_a_copy(own_plan.world_size) > 1
+    if shards:
+        made = hollow.on_other_ranks(partial(make, CPU), partial(hollow_task, config, info))
+    else:
+        made = make(device)
+    if saved:
+        weights.take_shapes(made, saved)  # before an optimizer or a strategy sees the weights
+    if shards:
+        from ..engine.parallel.fsdp import FSDP  # a slow import
+
+        return made, FSDP(trainer, own_plan, made)
+    return made, Slices(own_plan) if trainer.slices else DDP(trainer, own_plan)
 
 
 def _steps_for_tokens(trainer: TrainerConfig, data: Data, own_plan: Plan) -> int:
@@ -136,7 +158,7 @@ def data(config: Config, stored: Mapping[str, Any] | None = None, evaluating: bo
     seeding.seed_all("data")  # not the run's seed: all runs must get the same splits
     section = {key: value for key, value in _filled(config)["data"].items() if key not in PLAN_KEYS}
     trained_on = stored["info"] if stored and evaluating else None
-    with context.entered(context.Context(plan(config, torch.device("cpu")), stored)):
+    with context.entered(context.Context(plan(config, CPU), stored)):
         made = _bound("data", section, {"trained_on": trained_on})()
         if isinstance(made, Dataset):
             made = from_datasets(made, trained_on=trained_on)
@@ -214,7 +236,13 @@ def task(
     if lazy_weights:
         still_lazy = {k: v for k, v in lazy_weights["task"].items() if k in weights.lazy(made)}
         made.load_state_dict(still_lazy, strict=False)
-    return made.to(device)
+    return made if hollow.is_hollow(made) else made.to(device)
+
+
+def hollow_task(config: Config, info: Mapping[str, Any]) -> Task:
+    """Its weights have shapes, but no values, so they take no memory."""
+    with hollow.without_values():
+        return task(config, info, CPU, restoring=True)
 
 
 def task_for(
@@ -222,6 +250,15 @@ def task_for(
 ) -> Task:
     """A task to restore `saved` into. If that has left weights out, the model must fetch them."""
     return task(config, info, device, restoring=not saved.get("left_out"))
+
+
+def restored_task(
+    saved: Mapping[str, Any], config: Config, info: Mapping[str, Any], device: torch.device
+) -> Task:
+    """A task to evaluate, with the weights of `saved`. Every rank calls this."""
+    made, _ = _with_strategy(partial(task_for, saved, config, info), config, info, device, saved)
+    weights.restore(made, saved)
+    return made
 
 
 def new_task(config: Config, data: Data, device: torch.device) -> Task:
@@ -260,7 +297,7 @@ def _whole_model(saved: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any
     wanted, own = weights.split(saved.get("left_out", {}))["model"], model.state_dict()
     if weights.hashes({name: own[name] for name in wanted if name in own}) != wanted:
         with seeding.preserved():  # this model has others, so that run's own must be built
-            theirs = task(saved["config"], saved["data"]["info"], torch.device("cpu"))
+            theirs = task(saved["config"], saved["data"]["info"], CPU)
         weights.restore(theirs, saved)
         return theirs.model.state_dict()
     return {name: own[name] for name in wanted} | saved["model"]

@@ -1,4 +1,7 @@
-"""One checkpoint on disk: torch's zip format, with a checksum of the whole file as its comment."""
+"""One checkpoint on disk: torch's zip format, with a checksum of the whole file as its comment.
+
+Under FSDP, the file lists shards that lie beside it: see shard_files.py.
+"""
 
 import os
 import pickle
@@ -11,9 +14,9 @@ from typing import Any, BinaryIO
 import torch
 from torch.utils.serialization import config as serialization
 
-from . import storable
+from . import files, storable
 from .errors import Refused
-from .run_folder import FORMAT, check_format
+from .run_folder import FORMAT, SHARDED_FORMAT, SHARDS, check_format
 
 _MARK = b"crc32:"
 _SEAL_BYTES = len(_MARK) + 8
@@ -21,12 +24,15 @@ _CHUNK = 16 * 2**20
 
 
 class Damaged(Refused):
-    """The file is cut short or altered."""
+    """The file is cut short or altered, or a shard of it is."""
+
+    reason = "cut short or altered"
 
 
 def write(path: Path, checkpoint: dict[str, Any]) -> None:
     """Returns once the file is on the disk."""
-    content = storable.pack({"format": FORMAT, **checkpoint})
+    version = SHARDED_FORMAT if SHARDS in checkpoint else FORMAT
+    content = storable.pack({"format": version, **checkpoint})
     # Our checksum covers the headers too and runs beside the write, so torch's is left out.
     options = {"save.compute_crc32": False, "save.use_pinned_memory_for_d2h": True}
     patched = serialization.patch(options)  # type: ignore[attr-defined]
@@ -117,6 +123,46 @@ def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
     """Opens a checkpoint without running any pickled code."""
     if verify and not is_whole(path):
         raise Damaged(f"{path} is not a whole checkpoint: it is cut short, altered or no zip file.")
+    checkpoint = _load(path)
+    if SHARDS in checkpoint:
+        from . import shard_files  # a slow import
+
+        folder = _shard_folder(path, checkpoint)
+        if verify and (reason := shard_files.damage(folder, checkpoint[SHARDS]["files"])):
+            error = Damaged(
+                f"{path} is not a whole checkpoint: {reason}. It needs the folder {SHARDS}/ that "
+                "was written beside it."
+            )
+            error.reason = reason
+            raise error
+        checkpoint = shard_files.put_back(folder, checkpoint)
+    return storable.unpack(checkpoint)
+
+
+def shards_of(path: Path) -> list[Path]:
+    """The other files that this checkpoint consists of. They share one folder."""
+    if not (path.resolve().parent / SHARDS).is_dir():
+        return []
+    checkpoint = _load(path)
+    names = checkpoint[SHARDS]["files"] if SHARDS in checkpoint else ()
+    return [_shard_folder(path, checkpoint) / name for name in names]
+
+
+def link(source: Path, name: Path) -> None:
+    """Gives a checkpoint a second name. In another folder, its shards get one too."""
+    home = source.resolve().parent
+    for shard in shards_of(source) if home != name.parent.resolve() else ():
+        target = name.parent / shard.relative_to(home)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        files.link(shard, target)
+    files.link(source, name)
+
+
+def _shard_folder(path: Path, checkpoint: dict[str, Any]) -> Path:
+    return path.resolve().parent / SHARDS / Path(checkpoint[SHARDS]["folder"]).name
+
+
+def _load(path: Path) -> dict[str, Any]:
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError):
@@ -125,5 +171,5 @@ def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
         ) from None
     if not isinstance(checkpoint, dict) or "format" not in checkpoint:
         raise Refused(f"{path} is not a checkpoint of this project: it has no format version.")
-    check_format(checkpoint["format"], path)
-    return storable.unpack(checkpoint)
+    check_format(checkpoint["format"], path, newest=SHARDED_FORMAT)
+    return checkpoint

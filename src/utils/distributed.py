@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -32,6 +32,8 @@ class _Groups:
     alone: bool = False  # in evaluation and rank-0 work, where no other rank keeps pace
     to_allow_gather: str = ""  # in a step whose batch comes in pieces: the setting that ends that
     gathers: int = 0  # calls of `gather` that communicated; a CUDA graph cannot replay them
+    meshes: dict[int, Any] = field(default_factory=dict)  # for each `trainer.shard_ranks`
+    before_waiting: Callable[[], None] | None = None  # see engine/parallel/whole_weights.py
 
 
 # Global, as torch's own default group is: a task calls `gather` with no object of ours at hand.
@@ -62,6 +64,7 @@ def connect(store: dist.Store, rank: int, world_size: int, device: torch.device)
 def disconnect(seconds: float) -> bool:
     """Ends the groups, and returns False if that takes too long. NCCL may never get through it."""
     groups.gradients = groups.control = None
+    groups.meshes.clear()
     if not dist.is_initialized():
         return True
     gc.collect()  # NCCL waits for every CUDA graph that has used it
@@ -91,6 +94,13 @@ def collectives_entered() -> list[int]:
     return [torch_private.collectives_entered(group) for group in all_groups]
 
 
+def _control() -> Any:
+    """The group for a collective in which this rank waits for the others."""
+    if groups.before_waiting:
+        groups.before_waiting()
+    return groups.control
+
+
 def barrier() -> None:
     all_reduce_max([0])
 
@@ -101,7 +111,7 @@ def all_reduce_max(values: Sequence[float]) -> list[float]:
         return list(values)
     tensor = torch.tensor(values, dtype=torch.float64)
     with activity.timed("waiting"):
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, groups.control)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, _control())
     return tensor.tolist()
 
 
@@ -124,7 +134,7 @@ def all_gather_object(value: T) -> list[T]:
     values = [value] * world_size()
     if connected():
         with activity.timed("waiting"):
-            dist.all_gather_object(values, value, groups.control)
+            dist.all_gather_object(values, value, _control())
     return values
 
 
@@ -147,7 +157,7 @@ def gather_object(value: T) -> list[T]:
     """Every rank's value on rank 0; an empty list on the others."""
     values = [value] * world_size() if rank() == 0 else []
     if connected():
-        dist.gather_object(value, values or None, dst=0, group=groups.control)
+        dist.gather_object(value, values or None, dst=0, group=_control())
     return values
 
 
@@ -163,7 +173,7 @@ def on_rank_zero(work: str, function: Callable[[], T]) -> T:
             failure = as_failure(error, f"Rank 0, {work},")
             outcome[1], cause = pack(failure), None if failure is error else error
     if connected():
-        dist.broadcast_object_list(outcome, src=0, group=groups.control)
+        dist.broadcast_object_list(outcome, src=0, group=_control())
     if outcome[1]:
         raise unpack(outcome[1]) from cause
     return outcome[0]

@@ -14,16 +14,19 @@ from .errors import Failure, Interrupted, Refused, RunFailed
 from .secrets import redact
 
 FORMAT = 1  # of checkpoints and run folders; raise it only together with a migration
+SHARDED_FORMAT = 2  # of a checkpoint that lists shards
 DONE = ("finished", "early_stopped")
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+SHARDS = "shards"  # a folder beside those, and the key under which a checkpoint lists its own
 # Any other file in checkpoints/ is the user's.
 OWN_CHECKPOINT = re.compile(r"(last|previous|best|step_\d{8,})\.pt")
+OWN_SHARDS = re.compile(r"\d{8,}-[0-9a-f]{8}")
 
 
-def check_format(version: Any, path: Path) -> None:
-    if not isinstance(version, int) or version > FORMAT:
+def check_format(version: Any, path: Path, newest: int = FORMAT) -> None:
+    if not isinstance(version, int) or version > newest:
         raise Refused(
-            f"{path} has format {version}, but this code knows formats up to {FORMAT}. "
+            f"{path} has format {version}, but this code knows formats up to {newest}. "
             "Open it with the newer code that wrote it."
         )
 

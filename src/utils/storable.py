@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .dtensors import is_dtensor
 from .errors import Refused
 
 TAG = "__packed__"
@@ -81,7 +82,7 @@ _CONVERSIONS: dict[str, tuple[type, Callable, Callable]] = {
 
 def pack(value: Any, where: str = "") -> Any:
     """`where` names the value in an error."""
-    if type(value) in _PLAIN:
+    if type(value) in _PLAIN or is_dtensor(value):  # shard_files.py takes those out
         return value
     if type(value) in (dict, OrderedDict):
         inside = f"{where}." if where else ""

@@ -4,16 +4,17 @@ What only helps to explain a fault gives a neutral answer when torch has changed
 end a run.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils import _pytree
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 _OF_TORCH = frozenset(vars(nn.Module()))
 BatchNormBase = nn.modules.batchnorm._NormBase
@@ -38,9 +39,22 @@ def broadcast_coalesced(group: Any, tensors: Sequence[Tensor]) -> None:
     dist._broadcast_coalesced(group, list(tensors), 256 * 2**20, 0)
 
 
-def all_gather_into(result: Tensor, own: Tensor, group: Any) -> None:
-    """torch has renamed this, and warns of the old name."""
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(result, own, group)
+def all_gather_into(result: Tensor, own: Tensor, *options: Any) -> Any:
+    """torch has renamed this and the next, and warns of the old names."""
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(result, own, *options)
+
+
+def reduce_scatter(own: Tensor, whole: Tensor, *options: Any) -> Any:
+    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(own, whole, *options)
+
+
+def tree_map_by_path(change: Callable[[str, Any], Any], tree: Any) -> Any:
+    """`change` gets each leaf after its path, such as "phases/0/optimizer"."""
+
+    def with_path(keys: Any, leaf: Any) -> Any:
+        return change("/".join(str(getattr(k, "key", getattr(k, "idx", k))) for k in keys), leaf)
+
+    return _pytree.tree_map_with_path(with_path, tree)
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -53,7 +67,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     """All that a module holds, with each buffer under its own name."""
     found = vars(module) | module._buffers
     del found["_buffers"]
-    return found
+    return {name: value for name, value in found.items() if not _is_of_fsdp(name)}
 
 
 def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
@@ -82,6 +96,61 @@ def loss_scale_state(scaler: torch.GradScaler, device: torch.device) -> list[Ten
         return []
     scaler.scale(torch.zeros((), device=device))  # it makes them at its first use
     return [tensor for tensor in (scaler._scale, scaler._growth_tracker) if tensor is not None]
+
+
+def let_dtensors_mix(allowed: bool) -> None:
+    """torch's `implicit_replication`, as a switch."""
+    from torch.distributed.tensor import DTensor
+
+    DTensor._op_dispatcher._allow_implicit_replication = allowed
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_gradient_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def _is_of_fsdp(attribute: object) -> bool:
+    return not isinstance(attribute, str) or attribute.startswith("__composable_api")
+
+
+@contextmanager
+def without_fsdp(root: nn.Module, own_hooks: str) -> Iterator[None]:
+    """Inside, the modules lack FSDP's class, state and hooks, and the hooks of `own_hooks`."""
+    from torch.distributed.fsdp import FSDPModule
+
+    taken: list[tuple[dict, dict]] = []  # a dict, and what it held
+    classes = {m: type(m) for m in root.modules() if isinstance(m, FSDPModule)}
+    for module in root.modules():
+        for holder in (v for name, v in vars(module).items() if name.endswith("_hooks")):
+            homes = {key: getattr(hook, "__module__", "") or "" for key, hook in holder.items()}
+            ours = [
+                k
+                for k, home in homes.items()
+                if home.startswith(("torch.distributed.fsdp", own_hooks))
+            ]
+            if ours:
+                taken.append((holder, dict(holder)))
+                for key in ours:
+                    del holder[key]
+    states = {m: {k: vars(m).pop(k) for k in list(vars(m)) if _is_of_fsdp(k)} for m in classes}
+    for module, kind in classes.items():
+        module.__class__ = kind.__bases__[-1]
+    yield
+    for module, kind in classes.items():
+        module.__class__ = kind
+        vars(module).update(states[module])
+    for holder, held in taken:  # in their old order, before any that were added since
+        added = {key: hook for key, hook in holder.items() if key not in held}
+        holder.clear()
+        holder.update(held | added)
 
 
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:

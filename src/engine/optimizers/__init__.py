@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...utils.dtensors import in_module, is_dtensor
 from ...utils.errors import Refused
 from ..task import OptimizerFactory, Task
 from ..weights import with_sparse_gradients
@@ -37,7 +38,7 @@ def _build_one(factory: OptimizerFactory, groups: list[Group], task: Task) -> Op
     extra: dict[str, Any] = {}
     if "fused" in left_open and _can_fuse(factory, chosen, weights, task):
         extra["fused"] = True
-    if "capturable" in left_open and can_have_graph(weights[0].device):
+    if "capturable" in left_open and can_have_graph(weights[0].device) and not in_module(task):
         extra["capturable"] = True
     if "task" in left_open and arguments["task"].default is inspect.Parameter.empty:
         extra["task"] = task
@@ -64,7 +65,7 @@ def _can_fuse(factory: Any, chosen: dict[str, Any], weights: list[Tensor], task:
         return False  # not in every version of torch
     sparse = with_sparse_gradients(task)
     return all(
-        type(weight) is nn.Parameter
+        (type(weight) is nn.Parameter or is_dtensor(weight))
         and weight.is_floating_point()
         and weight not in sparse
         and (weight.is_contiguous() or _is_channels_last(weight))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ...utils import torch_private
+from ...utils import dtensors, torch_private
 from ...utils.errors import Refused, RunFailed
 from .. import optimizers
 from ..schedules import Schedule, TorchSchedule
@@ -52,7 +52,12 @@ class LearningRate:
         self.written: Settings = [{"lr": group["lr"]} for group in self.groups]
         self.peaks = [group["lr"] for group in self.groups]
 
-        if optimizers.can_have_graph(device) and optimizers.is_capturable(optimizer):
+        is_sharded = any(dtensors.is_dtensor(w) for group in self.groups for w in group["params"])
+        if (
+            optimizers.can_have_graph(device)
+            and optimizers.is_capturable(optimizer)
+            and not is_sharded
+        ):
             # A graph would replay a Python number as it was recorded. It reads a tensor anew.
             for group in self.groups:
                 group["lr"] = torch.tensor(group["lr"], device=device)

@@ -15,7 +15,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...utils.torch_private import tree_leaves
+from ...utils import dtensors
+from ...utils.torch_private import tree_leaves, tree_map
 from .. import python_state
 
 NOT_STATE = ("params", "param_names", "param_groups", "defaults", "found_inf")
@@ -98,7 +99,8 @@ class OptimizerState:
         if "running" not in saved:  # the first release stored only torch's own "state"
             groups = self.optimizer.state_dict()["param_groups"]
             own_groups = self.optimizer.param_groups
-            state = copy.deepcopy(saved["optimizer"])
+            state = {k: _laid_out(self.weights[k], v) for k, v in saved["optimizer"].items()}
+            state = copy.deepcopy(state)
             self.optimizer.load_state_dict({"state": state, "param_groups": groups})
             self.optimizer.param_groups = own_groups
             return
@@ -108,7 +110,8 @@ class OptimizerState:
             by_name = dict(zip(self.names, self.weights, strict=True))
             weights = [by_name.get(name) for name in saved["weights"]]
         state = {weights[k] if type(k) is int else k: v for k, v in saved["optimizer"].items()}
-        _put(self.state, self._decode(state, weights))
+        for key, values in state.items():  # one weight at a time, to spare memory
+            _put(self.state, self._decode({key: _laid_out(key, values)}, weights))
 
         for path, values in saved["running"].items():
             for key, value in values.items():
@@ -162,6 +165,11 @@ class OptimizerState:
         return undo
 
 
+def _laid_out(weight: Any, state: Any) -> Any:
+    """A weight's saved state, sharded as the weight is now."""
+    return tree_map(lambda value: dtensors.laid_out_like(weight, value), state)
+
+
 def _is_rate_tensor(key: Any, value: Any) -> bool:
     return isinstance(key, str) and key == "lr" and isinstance(value, Tensor)
 
@@ -210,7 +218,9 @@ def _put(holder: Any, values: dict[Any, Any]) -> None:
         if isinstance(present, dict) and isinstance(value, dict):
             _put(present, value)
         elif isinstance(present, Tensor) and isinstance(value, Tensor) and _alike(present, value):
-            present.detach().copy_(value)
+            present.detach().copy_(
+                value if dtensors.is_dtensor(value) else dtensors.laid_out_like(present, value)
+            )
         else:
             holder[key] = value
 

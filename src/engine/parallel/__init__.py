@@ -1,6 +1,6 @@
 """How the ranks share the work of a step. step.py knows only the two classes below.
 
-ddp.py implements them, and so does slices.py. They are not public, and may change.
+ddp.py implements them, and so do slices.py and fsdp.py. They are not public, and may change.
 """
 
 from abc import ABC, abstractmethod

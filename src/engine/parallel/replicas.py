@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from ...utils import distributed, torch_private
+from ...utils import distributed, dtensors, torch_private
 from ...utils.logging.console import say
 from ..task import Task
 from ..weights import checksums
@@ -53,7 +53,8 @@ class Replicas:
             self.broadcast_buffers(self.task.modules())
 
     def _dense_parameters(self) -> list[torch.Tensor]:
-        return [w.data for w in self.task.parameters() if w.layout == torch.strided]
+        dense = (weight for weight in self.task.parameters() if weight.layout == torch.strided)
+        return [weight.data for weight in dense if not dtensors.is_dtensor(weight)]
 
     def broadcast_parameters(self) -> None:
         distributed.broadcast(self._dense_parameters())

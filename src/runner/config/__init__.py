@@ -16,6 +16,7 @@ PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers", "skip_unreadable")
 SCHEDULER_KEYS = ("warmup_steps", "monitor")  # the same, beside one of torch's schedulers
 # Keys that the first release lacks, with the value that its runs had in effect.
 LATER_KEYS = {
+    "trainer.strategy": "ddp",
     "trainer.skip_nonfinite": 0,
     "trainer.recompute": False,
     "data.skip_unreadable": 0,

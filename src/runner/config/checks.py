@@ -25,6 +25,10 @@ NEW_TRAINER_KEY = (
     "TrainerConfig (src/engine/config.py). Then use trainer.{name} in src/engine/loop.py or "
     "step.py."
 )
+BESIDE_FSDP = {
+    "slices": (None, "the order of FSDP's sums depends on the number of ranks"),
+    "sync_batchnorm": (False, "NCCL may deadlock if both communicate at once"),
+}
 BESIDE_SLICES = {  # by key: the value that it must have, and why
     "accumulate": (1, "a rank takes its slices one after another, so more slices save memory too"),
     "sync_batchnorm": (False, "that needs all slices at once"),
@@ -53,6 +57,7 @@ def checked(node: DictConfig) -> Config:
     if config["logger"].get("kind") == "wandb":
         _check_wandb_labels(config["logger"])
     _check_slices(config)
+    _check_strategy(config)
     _absolute_paths(config)
     _check_paths(config)
     _settle_monitors(config)
@@ -185,6 +190,18 @@ def _check_slices(config: Config) -> None:
             f"trainer.slices={trainer['slices']}, but a batch has only {batch_size} samples. "
             "Lower it, or raise data.batch_size."
         )
+
+
+def _check_strategy(config: Config) -> None:
+    trainer = config["trainer"]
+    if trainer.get("strategy") != "fsdp" or "ckpt" in config:
+        return
+    for key, (harmless, reason) in BESIDE_FSDP.items():
+        if trainer.get(key) != harmless:
+            raise Refused(
+                f"trainer.strategy=fsdp cannot be combined with trainer.{key}: {reason}. "
+                f"Set trainer.{key}={shown(harmless)}, or trainer.strategy=ddp."
+            )
 
 
 def _absolute_paths(config: Config) -> None:

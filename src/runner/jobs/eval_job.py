@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ...data.identity import sharding
-from ...engine import kernels, precision, weights
+from ...engine import kernels, precision
 from ...engine.data import Split
 from ...engine.evaluation import Evaluator, Scores
+from ...engine.parallel.whole_weights import whole_weights
 from ...engine.skipped import Skipped
 from ...engine.task import Task
 from ...utils import activity, checkpoint_file, distributed, files, signals
@@ -49,7 +50,8 @@ class EvalJob(Job):
     def _evaluate(self) -> str:
         ranks = self.describe_ranks()
         run_dir = distributed.on_rank_zero("naming the folder", lambda: self.config["run_dir"])
-        config = self.config = self.config | {"run_dir": run_dir}
+        trainer = self.config["trainer"] | {"shard_ranks": None}  # it may not fit these ranks
+        config = self.config = self.config | {"run_dir": run_dir, "trainer": trainer}
         folder = RunFolder(run_dir)
         check_output(folder)
         self.folder = folder
@@ -68,9 +70,11 @@ class EvalJob(Job):
             warn(f"Only the first {limit} samples count. For all, set trainer.eval_samples=null.")
         evaluator = Evaluator(build.plan(config, self.device), dtype)
         if distributed.world_size() > 1:
-            trial = Trial(config, task, evaluator)
-            trial.look_for_state({name: split})
-            if trial.left_a_trace():
+            with whole_weights(task):
+                trial = Trial(config, task, evaluator)
+                trial.look_for_state({name: split})
+                left_a_trace = trial.left_a_trace()
+            if left_a_trace:
                 del task, trial
                 task = self._restored_task(saved)
         scores = evaluator.score(task, split, name)
@@ -88,16 +92,15 @@ class EvalJob(Job):
             if config["split"] is None and set(others) - {"val", "test"}:
                 say(f"  To score another set, add split={' or split='.join(others)}")
 
-        distributed.on_rank_zero("writing the predictions", write)
+        with whole_weights(task):
+            distributed.on_rank_zero("writing the predictions", write)
         open_log(folder.log)  # for what the task has printed
         console.log = None
         return str(folder.path)
 
     def _restored_task(self, saved: Mapping[str, Any]) -> Task:
         with activity.slow("building the data and the model"):
-            task = build.task_for(saved, self.config, saved["data"]["info"], self.device)
-            weights.restore(task, saved)
-        return task
+            return build.restored_task(saved, self.config, saved["data"]["info"], self.device)
 
     def _write(self, folder: RunFolder, scores: Scores, step: int) -> None:
         configs.write(folder.config, self.config)

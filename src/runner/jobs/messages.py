@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...engine import kernels, modes, precision
+from ...engine import blocks, kernels, modes, precision
 from ...engine.config import TrainerConfig
 from ...engine.state import State
 from ...engine.stopping import StopDecision
@@ -46,6 +46,11 @@ def opening(config: Config, ranks: str, built: Components) -> None:
     if numbers == "fp32" and device.type == "cuda":
         numbers += f", {'with' if kernels.uses_tf32() else 'without'} TF32"
     say(f"{steps} on {ranks}, in {numbers}")
+    if (sharing := trainer.ranks_in_a_copy(built.plan.world_size)) > 1:
+        count = len(blocks.to_shard(built.task))
+        say(f"FSDP shards {count} blocks and the rest of the weights over {sharing} ranks")
+        if not count:
+            warn("With no blocks, each step gathers all weights. Give the model fsdp_blocks().")
     if frozen := [name for name, _ in modes.frozen_in_eval_mode(built.task)]:
         more = f" and {len(frozen) - 4} more" if frozen[4:] else ""
         say(f"Frozen, and kept in eval mode: {', '.join(frozen[:4])}{more}")

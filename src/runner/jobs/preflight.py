@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from ...engine import precision, python_state, weights
-from ...engine.data import Split, is_sharded, test_splits, validation_splits, what_is_left
+from ...engine.data import Data, Split, is_sharded, test_splits, validation_splits, what_is_left
 from ...engine.evaluation import Evaluator, sort_outputs
 from ...engine.modes import eval_mode
+from ...engine.parallel.whole_weights import whole_weights
 from ...engine.rows import Piece
 from ...engine.task import Task
 from ...utils import distributed, seeding
@@ -33,11 +34,12 @@ WITHOUT_VALIDATION = {"early_stop": "'~early_stop'", "schedule": "another schedu
 def tried(config: Config, make: Callable[[], Components]) -> Components:
     """What `make` builds, once it has passed the checks."""
     built = make()
-    trial = Trial(config, built.task, built.validator.evaluator)
-    trial.look_for_state(built.validator.splits or test_splits(built.data))
-    trial.check_monitors(_monitors(config, built), built.validator.splits)
-    found = vars(trial.evaluator)
-    if trial.left_a_trace():
+    with whole_weights(built.task):
+        trial = Trial(config, built.task, built.validator.evaluator)
+        trial.look_for_state(built.validator.splits or test_splits(built.data))
+        trial.check_monitors(_monitors(config, built), built.validator.splits)
+        found, left_a_trace = vars(trial.evaluator), trial.left_a_trace()
+    if left_a_trace:
         del built, trial
         gc.collect()  # two models may not fit
         with muted():
@@ -143,10 +145,13 @@ def run_preflight(config: Config, *, for_search: bool = False) -> None:
         splits = validation_splits(data)
         if for_search and not splits:
             raise Refused("A search needs a validation set to compare its trials. Give it one.")
+        build.tracker(config, Path(config["run_dir"]), run_id="", step=0)  # it is not opened
+        if config["trainer"].get("strategy") == "fsdp":
+            _check_without_weights(config, data)
+            return
         on_cpu = config | {"trainer": config["trainer"] | {"cuda_graph": False, "compile": False}}
         with muted():
             built = build.components(on_cpu, data, torch.device("cpu"), saved=None)
-        build.tracker(config, Path(config["run_dir"]), run_id="", step=0)  # it is not opened
         trial = Trial(config, built.task, built.validator.evaluator)
         trial.evaluator.plan = replace(trial.plan, eval_samples=trial.plan.eval_batch_size)
         with suppress(RunFailed):  # `score` may need more than one batch
@@ -155,3 +160,13 @@ def run_preflight(config: Config, *, for_search: bool = False) -> None:
         raise
     except Exception as error:  # it may work where the job runs
         warn(f"The set-up could not be tried here ({type(error).__name__}: {error}).")
+
+
+def _check_without_weights(config: Config, data: Data) -> None:
+    """A model that needs sharding would fill this machine's memory, so no batch is tried."""
+    from ...engine.parallel import sharding  # a slow import
+
+    task = build.hollow_task(config, data.info)
+    if not weights.lazy(task):
+        sharding.check(task)
+    build.callbacks(config, data.info)

@@ -15,7 +15,7 @@ from ...engine.data import Data, test_splits
 from ...engine.modes import eval_mode
 from ...engine.stopping import StopDecision, StopSync
 from ...engine.task import Task, has_export
-from ...utils import activity, checkpoint_file, distributed, signals
+from ...utils import activity, checkpoint_file, distributed, dtensors, signals
 from ...utils.errors import Failure, Interrupted
 from ...utils.logging.console import muted, say, short, warn
 from ...utils.run_folder import DONE, LAST, RunFolder
@@ -123,7 +123,7 @@ class TrainJob(Job):
 
         def build_and_hash() -> dict[str, str]:
             with muted():
-                found = frozen_weights.as_built(build.task(self.config, data.info, self.device))
+                found = frozen_weights.as_built(build.task(self.config, data.info, build.CPU))
             gc.collect()
             return found
 
@@ -205,11 +205,20 @@ class TrainJob(Job):
             with activity.slow("loading the best checkpoint"):
                 if weights.unrestorable(task.state_dict(), saved):
                     # Later steps have added a buffer, say, or trained what was frozen then.
-                    task = build.task_for(saved, self.config, built.data.info, self.device)
-                weights.restore(task, saved)
+                    task = build.restored_task(saved, self.config, built.data.info, self.device)
+                else:
+                    weights.restore(task, saved)
             scores = built.validator.evaluator.score_all(task, splits)
+
+            def export() -> None:
+                whole = task
+                if dtensors.in_module(task):  # only the host is sure to have room for it
+                    whole = build.task_for(saved, self.config, built.data.info, build.CPU)
+                    weights.restore(whole, saved)
+                _export(whole, folder)
+
             if has_export(task):
-                distributed.on_rank_zero("exporting the model", lambda: _export(task, folder))
+                distributed.on_rank_zero("exporting the model", export)
         assert scores is not None
         state.skipped.add([], scores.unreadable)
         records.loggers.log(state.step, scores.media)

@@ -131,6 +131,12 @@ def _check_ranks(config: Config, ranks: int, device: str) -> None:
             f"data.batch_size={batch_size} is the batch of all ranks together, and is smaller "
             f"than {ranks} ranks{parts}. Raise it to at least {ranks * accumulate}."
         )
+    sharing = trainer.get("shard_ranks") or ranks
+    if trainer.get("strategy") == "fsdp" and ranks > sharing and ranks % sharing:
+        raise Refused(
+            f"{ranks} ranks cannot be divided into copies of trainer.shard_ranks={sharing}. "
+            f"Choose a divisor of {ranks}, or null."
+        )
     if trainer["sync_batchnorm"] and device == "cpu" and ranks > 1:
         raise Refused(
             "torch's SyncBatchNorm needs GPUs. On the CPU, set trainer.sync_batchnorm=false."

@@ -120,9 +120,20 @@ class Wandb(BuiltInLogger):
         self.run.summary.update(summary.get("metrics", {}))
         try:
             if best and self.options["upload_best"] and summary["status"] in DONE:
-                self.run.log_artifact(self.folder / best["path"], f"best-{self.run.id}", "model")
+                self._upload(self.folder / best["path"])
         finally:
             self.run.finish(exit_code=int(summary["status"] == "failed"))
+
+    def _upload(self, checkpoint: Path) -> None:
+        import wandb
+
+        from ..checkpoint_file import shards_of
+
+        artifact = wandb.Artifact(f"best-{self.run.id}", "model")
+        artifact.add_file(str(checkpoint))
+        for shard in shards_of(checkpoint):
+            artifact.add_file(str(shard), "/".join(shard.parts[-3:]))
+        self.run.log_artifact(artifact)
 
     def discard(self) -> None:
         import wandb
