@@ -2,6 +2,7 @@
 
 Run it as `python scripts/soak.py --kills 100`. It needs psutil, which the dev extra has. With
 `--slices 8`, the run has that `trainer.slices`, and each launch takes from 1 to 8 ranks at random.
+With `--strategy fsdp`, the run is sharded.
 """
 
 import argparse
@@ -21,7 +22,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
+
+from instep.utils import checkpoint_file
 
 TRAIN = [sys.executable, str(Path(__file__).resolve().parents[1] / "src" / "train.py")]
 SETTINGS = [
@@ -105,7 +107,7 @@ def strike(launch: Launch, dice: random.Random) -> str | None:
 
 def differences(folder: Path, reference: Path) -> list[str]:
     def facts(run: Path) -> dict:
-        saved = torch.load(run / "checkpoints" / "last.pt", weights_only=True)
+        saved = checkpoint_file.read(run / "checkpoints" / "last.pt")
         summary = json.loads((run / "summary.json").read_text())
         moments = [t for state in saved["phases"][0]["optimizer"].values() for t in state.values()]
         return {
@@ -113,6 +115,7 @@ def differences(folder: Path, reference: Path) -> list[str]:
             "optimizer": [tensor.tolist() for tensor in moments],
             "metrics.jsonl": (run / "metrics.jsonl").read_text(),
             "kept checkpoints": sorted(path.name for path in run.glob("checkpoints/step_*")),
+            "kept shards": sorted(path.name[:8] for path in run.glob("checkpoints/shards/*")),
             **{key: summary[key] for key in ("status", "best", "metrics", "weights_hash")},
         }
 
@@ -125,10 +128,14 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--slices", type=int)
+    parser.add_argument("--strategy", default="ddp")
     arguments = parser.parse_args()
     dice, steps = random.Random(arguments.seed), STEPS_PER_KILL * max(arguments.kills, 10)
     strikes: Counter[str] = Counter()
-    settings, slowest = [f"trainer.max_steps={steps}"], 0.0
+    settings, slowest = (
+        [f"trainer.max_steps={steps}", f"trainer.strategy={arguments.strategy}"],
+        0.0,
+    )
     counts = [3]
     if arguments.slices:
         settings.append(f"trainer.slices={arguments.slices}")

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from safetensors import safe_open
 
 from instep import fit, load_config
 from tests import ROOT, warm
@@ -152,7 +153,28 @@ def scores_on(split, metrics):
 
 
 def checkpoint(folder, name="last.pt"):
-    return torch.load(Path(folder, "checkpoints", name), weights_only=True)
+    saved = torch.load(Path(folder, "checkpoints", name), weights_only=True)
+    return with_shards(saved, Path(folder, "checkpoints")) if "shards" in saved else saved
+
+
+def with_shards(saved, checkpoints):
+    """Puts them together without the project's reader, by the format in docs/runs.md."""
+    listing, pieces = saved["shards"], {}
+    for name in sorted(listing["files"]):  # which is the order of the ranks
+        with safe_open(checkpoints / listing["folder"] / name, "pt") as file:
+            offsets = json.loads(file.metadata()["DCP_SHARDING_INFO"])
+            for key, place in offsets.items():
+                pieces.setdefault(key, []).append((place["saved_offsets"], file.get_tensor(key)))
+
+    def filled(value):
+        if isinstance(value, dict) and "__shards__" in value:
+            key = listing["tied"].get(value["__shards__"], value["__shards__"])
+            return torch.cat([piece for _, piece in sorted(pieces[key], key=lambda p: p[0])])
+        if isinstance(value, dict):
+            return {key: filled(item) for key, item in value.items()}
+        return type(value)(map(filled, value)) if isinstance(value, list | tuple) else value
+
+    return filled(saved)
 
 
 def contents(folder):

@@ -130,11 +130,12 @@ class Scripted(Task):
             keep_the_gil()
         if fault("stray collective", step):
             dist.all_reduce(torch.zeros(3))
+        limit = json.loads(os.environ.get("FAULT", "{}")).get("limit", 9000)  # bytes in a file
         if fault("full disk", step):
-            resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         if fault("die while saving", step):  # the write that passes the limit kills the process
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 
     def evaluate(self, batch):
@@ -231,4 +232,5 @@ class Weighted(Scripted):
         note("seen", step=int(self.steps_done) + 1, indices=indices.tolist())
         weights = (indices % 4 == 0) * (indices % 7 + 1)
         losses = F.cross_entropy(self.model(points), labels, reduction="none")
-        return Mean((losses * weights).sum(), weights.sum())
+        poison = torch.nan if fault("nan", int(self.steps_done) + 1) else 0
+        return Mean((losses * (weights + poison)).sum(), weights.sum())

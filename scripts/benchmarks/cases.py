@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from . import OURS, processes
@@ -37,6 +37,24 @@ def _loops(work: Work) -> dict[str, Callable]:
     loops |= {"Lightning, logging its loss": partial(lightning, logs=True)}
     loops |= {"hand-captured graph": captured} if work.device == "cuda" else {}
     return {name: partial(loop, work) for name, loop in loops.items()}
+
+
+SHARDED_FIGURES = {"step": ("s", 1.1), "memory": ("GB at most", 1.2), "save": ("s", None)}
+
+
+@cache
+def _sharded_runs(ranks: int, repeats: int) -> list[dict[str, dict]]:
+    """One run gives all three figures."""
+    names = {OURS: "fsdp", "plain FSDP2": "plain", f"{OURS}, DDP": "ddp"}
+    return [
+        {name: processes.on_ranks(ranks, "sharded", word) for name, word in names.items()}
+        for _ in range(repeats)
+    ]
+
+
+def _sharded_figure(ranks: int, figure: str, repeats: int) -> dict[str, list]:
+    runs = _sharded_runs(ranks, repeats)
+    return {name: [(run[name][figure], run[name]["loss"]) for run in runs] for name in runs[0]}
 
 
 def cpu_cases(photos: Path) -> dict[str, Case]:
@@ -114,6 +132,14 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
             targets=(Target("DDP", 1 / 1.15, ours="slices"),),
             measure_all=partial(processes.two_ranks, "sliced", work=model),
         )
+    for ranks in (2, 4):
+        for figure, (unit, limit) in SHARDED_FIGURES.items():
+            cases[f"fsdp-{ranks}-{figure}"] = Case(
+                f"CPU, {ranks} ranks: a GPT of 151 million parameters, {figure}",
+                unit,
+                targets=(Target("plain FSDP2", 1 / limit),) if limit else (),
+                measure_all=partial(_sharded_figure, ranks, figure),
+            )
     for ranks in (1, 2):
         starts = {name: partial(processes.first_step, name, ranks) for name in (OURS, "Lightning")}
         title = f"Start to first step, {ranks} CPU rank{'s' * (ranks > 1)}"

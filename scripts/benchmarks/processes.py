@@ -83,8 +83,13 @@ def answer(*command: str) -> Result:
 
 
 def two_ranks(module: str, repeats: int, work: str = "") -> dict[str, list]:
+    return on_ranks(2, module, str(repeats), work)
+
+
+def on_ranks(ranks: int, module: str, *arguments: str) -> dict:
+    """Runs the module under torchrun, and returns the JSON that it prints."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = ["--nproc-per-node=2", "-m", f"{__package__}.{module}", str(repeats), work]
+    script = [f"--nproc-per-node={ranks}", "-m", f"{__package__}.{module}", *arguments]
     output = _start([sys.executable, *launcher, *script], str(ROOT)).communicate()[0]
     reports = [line for line in output.splitlines() if line.startswith("{")]
     if not reports:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..utils.errors import Refused
 
@@ -58,6 +59,7 @@ def _candidates(module: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
     for child in module.children():
         size = sum(weight.numel() for weight in child.parameters(recurse=False))
         is_large = isinstance(module, _CONTAINERS) and size >= LARGE_LAYER
+        is_large &= not isinstance(child, LazyModuleMixin)  # which changes its class later
         finds_its_own = hasattr(child, "fsdp_blocks") or not _can_be_called(child)
         if (is_large or is_block(module, child)) and not finds_its_own:
             yield child, False

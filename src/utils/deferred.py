@@ -38,6 +38,6 @@ class Deferred(Tensor):
             name = function.__self__.__name__  # type: ignore[attr-defined]
             operation = name if operation == "__get__" else f"set {name}"
         if name in _DESCRIBING:
-            return super().__torch_function__(function, types, args, kwargs)
+            return super().__torch_function__(function, types, args, kwargs or {})
         args, kwargs = tree_map_only(Deferred, lambda each: each.fetch(operation), (args, kwargs))
         return function(*args, **kwargs or {})

@@ -10,6 +10,12 @@ from pathlib import Path
 
 from .project import SOURCE
 
+_ON_SHARDS = (
+    "Under FSDP, a block's weights are whole only inside its own forward(). Elsewhere they are "
+    "shards, which not all code can handle. If this is the loss, give the model a method "
+    "fsdp_blocks() that lists only the modules that it calls. If it is the optimizer, choose "
+    "another."
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MACHINERY = ("engine/", "runner/", "utils/", "api.py", "bootstrap.py", "eval.py", "train.py")
 
@@ -69,6 +75,8 @@ def as_failure(error: BaseException, where: str) -> Failure:
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         advice = "Make room on that disk, then give the same command again."
         return RunFailed(f"{where} could not write a file:\n{message}\n{advice}", details)
+    if "DTensor" in message or "torch/distributed/tensor/" in details:
+        message += f"\n{_ON_SHARDS}"
     return RunFailed(f"{where} failed:\n{frames}{message}", details)
 
 

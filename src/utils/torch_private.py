@@ -126,20 +126,18 @@ def without_fsdp(root: nn.Module, own_hooks: str) -> Iterator[None]:
     """Inside, the modules lack FSDP's class, state and hooks, and the hooks of `own_hooks`."""
     from torch.distributed.fsdp import FSDPModule
 
-    taken: list[tuple[dict, dict]] = []  # a dict, and what it held
+    homes = ("torch.distributed.fsdp", own_hooks)
+    taken: list[tuple[dict, list, dict]] = []  # a dict of hooks, its order, and FSDP's hooks in it
     classes = {m: type(m) for m in root.modules() if isinstance(m, FSDPModule)}
     for module in root.modules():
-        for holder in (v for name, v in vars(module).items() if name.endswith("_hooks")):
-            homes = {key: getattr(hook, "__module__", "") or "" for key, hook in holder.items()}
-            ours = [
-                k
-                for k, home in homes.items()
-                if home.startswith(("torch.distributed.fsdp", own_hooks))
-            ]
+        for holder in (vars(module)[name] for name in _OF_TORCH if name.endswith("_hooks")):
+            ours = {
+                k: h
+                for k, h in holder.items()
+                if str(getattr(h, "__module__", "")).startswith(homes)
+            }
             if ours:
-                taken.append((holder, dict(holder)))
-                for key in ours:
-                    del holder[key]
+                taken.append((holder, list(holder), {key: holder.pop(key) for key in ours}))
     states = {m: {k: vars(m).pop(k) for k in list(vars(m)) if _is_of_fsdp(k)} for m in classes}
     for module, kind in classes.items():
         module.__class__ = kind.__bases__[-1]
@@ -147,10 +145,10 @@ def without_fsdp(root: nn.Module, own_hooks: str) -> Iterator[None]:
     for module, kind in classes.items():
         module.__class__ = kind
         vars(module).update(states[module])
-    for holder, held in taken:  # in their old order, before any that were added since
-        added = {key: hook for key, hook in holder.items() if key not in held}
+    for holder, order, ours in taken:
+        hooks = dict(holder) | ours
         holder.clear()
-        holder.update(held | added)
+        holder.update({key: hooks[key] for key in order if key in hooks} | hooks)
 
 
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:

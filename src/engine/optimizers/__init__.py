@@ -61,8 +61,11 @@ def _can_fuse(factory: Any, chosen: dict[str, Any], weights: list[Tensor], task:
         return False
     if chosen.get("dampening"):  # see `_start_momentum_at_zero`
         return False
-    if getattr(factory, "func", factory) is torch.optim.Adagrad and weights[0].is_cuda:
+    kind = getattr(factory, "func", factory)
+    if kind is torch.optim.Adagrad and weights[0].is_cuda:
         return False  # not in every version of torch
+    if in_module(task) and kind not in (torch.optim.Adam, torch.optim.AdamW):
+        return False  # only these two fused kernels take shards
     sparse = with_sparse_gradients(task)
     return all(
         (type(weight) is nn.Parameter or is_dtensor(weight))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...utils import dtensors
-from ...utils.torch_private import tree_leaves, tree_map
+from ...utils.torch_private import tree_leaves
 from .. import python_state
 
 NOT_STATE = ("params", "param_names", "param_groups", "defaults", "found_inf")
@@ -99,8 +99,10 @@ class OptimizerState:
         if "running" not in saved:  # the first release stored only torch's own "state"
             groups = self.optimizer.state_dict()["param_groups"]
             own_groups = self.optimizer.param_groups
-            state = {k: _laid_out(self.weights[k], v) for k, v in saved["optimizer"].items()}
-            state = copy.deepcopy(state)
+            state = {
+                number: self._place(dict(values), self.weights[number])
+                for number, values in saved["optimizer"].items()
+            }
             self.optimizer.load_state_dict({"state": state, "param_groups": groups})
             self.optimizer.param_groups = own_groups
             return
@@ -111,14 +113,14 @@ class OptimizerState:
             weights = [by_name.get(name) for name in saved["weights"]]
         state = {weights[k] if type(k) is int else k: v for k, v in saved["optimizer"].items()}
         for key, values in state.items():  # one weight at a time, to spare memory
-            _put(self.state, self._decode({key: _laid_out(key, values)}, weights))
+            _put(self.state, self._place(self._decode({key: values}, weights)))
 
         for path, values in saved["running"].items():
             for key, value in values.items():
                 setting = f"{path}.{key}"
                 has_new_setting = saved["settings"].get(setting) != self.settings.get(setting)
                 if path in self.holders and not has_new_setting:
-                    _put(self.holders[path], self._decode({key: value}, weights))
+                    _put(self.holders[path], self._place(self._decode({key: value}, weights)))
         self._place_step_counts()
 
     def _encode(self, value: Any) -> Any:
@@ -132,10 +134,20 @@ class OptimizerState:
         match value:
             case (str(mark), int(number)) if mark in (WEIGHT, WEIGHT_ID):
                 return weights[number] if mark == WEIGHT else id(weights[number])
-        if isinstance(value, Tensor) and id(value) not in self.marks:
-            # A copy, or the checkpoint's file would stay mapped.
-            return value.to(self.weights[0].device, copy=True)
         return _inside(value, lambda item: self._decode(item, weights))
+
+    def _place(self, value: Any, owner: Any = None) -> Any:
+        """Brings saved tensors to the device. Each is sharded as the weight that it belongs to."""
+        if isinstance(value, dict):
+            for key, item in value.items():
+                value[key] = self._place(item, key if id(key) in self.marks else owner)
+            return value
+        if isinstance(value, Tensor) and id(value) not in self.marks:
+            if owner is None:
+                owner = next((w for w in self.weights if w.shape == value.shape), None)
+            # A copy, or the checkpoint's file would stay mapped.
+            return dtensors.laid_out_like(owner, value).to(self.weights[0].device, copy=True)
+        return _inside(value, lambda item: self._place(item, owner))
 
     def _place_step_counts(self) -> None:
         """torch's optimizers count steps on the CPU, unless they are fused or capturable."""
@@ -163,11 +175,6 @@ class OptimizerState:
                 holder.update(values)
 
         return undo
-
-
-def _laid_out(weight: Any, state: Any) -> Any:
-    """A weight's saved state, sharded as the weight is now."""
-    return tree_map(lambda value: dtensors.laid_out_like(weight, value), state)
 
 
 def _is_rate_tensor(key: Any, value: Any) -> bool:
@@ -218,9 +225,7 @@ def _put(holder: Any, values: dict[Any, Any]) -> None:
         if isinstance(present, dict) and isinstance(value, dict):
             _put(present, value)
         elif isinstance(present, Tensor) and isinstance(value, Tensor) and _alike(present, value):
-            present.detach().copy_(
-                value if dtensors.is_dtensor(value) else dtensors.laid_out_like(present, value)
-            )
+            present.detach().copy_(value)
         else:
             holder[key] = value
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...utils import distributed, dtensors, torch_private
-from ...utils.errors import RunFailed, first_line
+from ...utils.errors import RunFailed
 from ...utils.metrics import Metrics
 from ..config import TrainerConfig
 from ..data import Batch, NoSamples, Plan
@@ -115,12 +115,7 @@ class FSDPLoss(ParallelLoss):
             return loss
 
         self.lockstep.is_in_loss = True
-        try:
-            loss = self.root(compute_loss)
-        except RuntimeError as error:
-            if "DTensor" not in str(error):
-                raise
-            _used_outside_its_block(f"a weight ({first_line(error)})")
+        loss = self.root(compute_loss)
         self.lockstep.is_in_loss = False
         for name, metric in metrics.items():
             if dtensors.is_dtensor(metric.total):

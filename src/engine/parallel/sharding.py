@@ -66,7 +66,7 @@ def check(task: Task) -> None:
         if len(kinds) > 1:
             raise Refused(
                 f"FSDP needs one dtype for the trained weights of {described(name)}, which has "
-                f"{' and '.join(sorted(kinds))}. Convert them, and let trainer.precision do the rest."
+                f"{' and '.join(sorted(kinds))}. Convert them, and use trainer.precision."
             )
 
 
@@ -84,7 +84,7 @@ def described(unit: str) -> str:
 
 
 def shard(task: Task, device: torch.device, ranks: int) -> list[tuple[str, Any, Places]]:
-    """Takes a task on the host, with rank 0's weights. Returns its `units`, sharded over `ranks`."""
+    """Takes a task on the host, with rank 0's weights. Returns its `units`, now sharded."""
     check(task)
     found, whole = list(units(task)), set()
     with activity.watched("sending the first weights"):
@@ -157,9 +157,6 @@ def _mesh(device: torch.device, ranks: int) -> DeviceMesh:
 def copies_differ(task: Task, ranks: int) -> bool:
     """With `trainer.shard_ranks`: whether any shard differs from its twin in the first copy."""
     shards = [weight for weight in task.parameters() if dtensors.is_dtensor(weight)]
-    marks = distributed.all_gather_object(hash_of(weights.checksums(shards)))
+    own = weights.checksums(shards).nan_to_num().tolist()
+    marks = distributed.all_gather_object(hash(tuple(own)))
     return any(mark != marks[rank % ranks] for rank, mark in enumerate(marks))
-
-
-def hash_of(checksums: Tensor) -> int:
-    return hash(tuple(checksums.nan_to_num().tolist()))

@@ -44,7 +44,7 @@ class UnitChecks:
         if changed := [name for name, mark in self.before.items() if now[name] != mark]:
             raise RunFailed(
                 "The loss changes these weights, and FSDP would lose the change. Make it in "
-                f"after_step(), keep the values in a buffer, or set trainer.strategy=ddp:"
+                "after_step(), keep the values in a buffer, or set trainer.strategy=ddp:"
                 + first_few(changed, 3)
             )
         for name, copy in self.copies.items():

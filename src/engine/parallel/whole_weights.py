@@ -47,8 +47,8 @@ def whole_weights(task: Task, *, with_gradients: bool = False) -> Iterator[None]
         after = dict(task.named_parameters(remove_duplicate=False))
         if replaced := sorted(n for n in during | after if after.get(n) is not during.get(n)):
             raise RunFailed(
-                "These weights were added, replaced or taken away, which FSDP cannot follow. Change "
-                f"them in place, or set trainer.strategy=ddp:{first_few(replaced, 3)}"
+                "These weights were added, replaced or taken away, which FSDP cannot follow. "
+                f"Change them in place, or set trainer.strategy=ddp:{first_few(replaced, 3)}"
             )
         for name, place in places.items():
             setattr(*place, before[name].requires_grad_(during[name].requires_grad))
