@@ -29,6 +29,9 @@ def parts(scratch: Path, text: Path | None, fashion_mnist: Path | None) -> dict[
     benchmark = ["scripts/benchmark.py", "--repeats=3", f"--out={scratch}"]
     benchmark += [f"--fashion-mnist={fashion_mnist}"] if fashion_mnist else []
 
+    def timed(*cases: str) -> list[Command]:
+        return [[*benchmark, *cases]] if (ROOT / benchmark[0]).exists() else []  # forks lack it
+
     def recipe(name: str, root: Path | None, seed: int = 0) -> list[Command]:
         if not (ROOT / "conf" / "experiment" / f"{name}.yaml").exists():
             return []
@@ -38,11 +41,11 @@ def parts(scratch: Path, text: Path | None, fashion_mnist: Path | None) -> dict[
 
     return {
         "tests": [[*tests, "-k", "not nccl", "--numprocesses=4"]],
-        "benchmark": [[*benchmark, "gpu-cnn", "gpu-resnet18"]],
+        "benchmark": timed("gpu-cnn", "gpu-resnet18"),
         "nccl": [[*tests, "-k", "nccl"]],
         "fashion": [c for seed in range(3) for c in recipe("fashion_fast", fashion_mnist, seed)],
         "shakespeare": recipe("shakespeare_gpu", text) if text else [],
-        "large": [[*benchmark, "gpu-resnet50", "gpu-epoch", "gpu-save"]],
+        "large": timed("gpu-resnet50", "gpu-epoch", "gpu-save"),
     }
 
 

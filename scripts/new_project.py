@@ -26,6 +26,7 @@ LEFT_OUT = (
     *("*__pycache__*", "*.ipynb_checkpoints*", "*.egg-info*", "*/runs/*", "conf/local/*.yaml"),
     *("scripts/new_project.py", "tests/scripts/test_new_project.py", "docs/forking.md"),
     *("tests/released/test_interface.py", "tests/released/*.yaml"),  # a fork has its own keys
+    *("scripts/benchmark*", "tests/scripts/test_benchmark.py", "docs/performance.md"),
 )
 EXAMPLES = {
     "retrieval": ("*/retrieval.*", "*/embedding_scores.py", "*/test_retrieval.py"),
@@ -34,10 +35,10 @@ EXAMPLES = {
     "sft": ("*/sft.*", "*/test_sft.py", "*/data/pairs*"),
     "pretrain": ("*pretrain.*", "*/data/tokens*", "*/make_tokens.py"),
 }
-HUGGING_FACE = ("*/hf.*", "tests/language.py", "docs/language-models.md")  # for the last two
+HUGGING_FACE = ("*/hf.*", "tests/language.py")  # for the last two
 # A package of one of these names would hide something that the project imports.
 TAKEN = {
-    *(OLD, "src", "conf", "tests", "scripts", "slurm", "benchmarks", "bootstrap", "data", "runs"),
+    *(OLD, "src", "conf", "tests", "scripts", "slurm", "bootstrap", "data", "runs"),
     *("torch", "torchvision", "hydra", "omegaconf", "wandb", "rich", "matplotlib", "numpy", "yaml"),
     *("pytest", "hypothesis", "psutil", "sklearn", "scipy", "optuna", "tensorboard", "lightning"),
     *("pydantic", "filelock", "transformers", "peft", "tokenizers", "datasets"),
@@ -61,7 +62,7 @@ sbatch slurm/multinode.sh
 ```
 
 Your work goes in `conf/`, `src/models/`, `src/data/`, `src/tasks/` and `src/callbacks/`. Start
-with [docs/extending.md](docs/extending.md); [docs/config.md](docs/config.md) lists every key.
+with [docs/tutorial.md](docs/tutorial.md); [docs/config.md](docs/config.md) lists every key.
 
 ## Taking fixes from the template
 
@@ -111,8 +112,11 @@ def copy(file: Path, folder: Path, name: str, without: list[str]) -> None:
         for example in without:
             text = re.sub(rf"(?ms)^## `experiment={example}.*?(?=^## |\Z)", "", text)
             text = re.sub(rf"(?m)^\|.*experiment={example}.*\n", "", text)
-        if {"sft", "pretrain"} <= set(without):
-            text = re.sub(r"\[([^]]+)\]\(language-models\.md[^)]*\)", r"\1", text)
+        text = re.sub(r"(?m)^\|.*scripts/benchmark\.py.*\n", "", text)
+    elif file.name == "pyproject.toml":
+        text = re.sub(r"(?m)^benchmark = .*\n", "", text)
+    elif file.name == "Makefile":
+        text = text.partition("\n.venv/.benchmark:")[0].replace(".benchmark", ".dev")
     target.write_text(text.replace(OLD, name).replace(OLD.upper(), name.upper()), "utf-8")
 
 

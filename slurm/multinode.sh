@@ -26,16 +26,15 @@ if [[ -f $project/.venv/bin/activate ]]; then
 fi
 # ----------------------------------------------------------------------------------------------
 
-python=${INSTEP_PYTHON:-python3}
-if [[ ! -f $project/src/train.py ]]; then
-    echo "There is no src/train.py in $project. Submit from the project's root." >&2
-    exit 2
-fi
-
 refuse() {
     echo "$*" >&2
     exit 2
 }
+
+python=${INSTEP_PYTHON:-python3}
+if [[ ! -f $project/src/train.py ]]; then
+    refuse "There is no src/train.py in $project. Submit from the project's root."
+fi
 
 # A job inherits the variables of the shell that submitted it, which may itself be in a job.
 unset SLURM_PTY_PORT SLURM_STEP_ID SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE

@@ -1,4 +1,4 @@
-# Rows with a prompt and a completion, or with chat messages: docs/language-models.md.
+# Rows with a prompt and a completion, or with chat messages: docs/examples.md.
 _target_: ${pkg:data.pairs.pairs}
 root: ???                 # a JSONL, CSV or Parquet file; or a folder with train, val and test files
 tokenizer: ${model.name}

@@ -1,4 +1,4 @@
-# Token files from scripts/make_tokens.py, or nanoGPT's: docs/language-models.md.
+# Token files from scripts/make_tokens.py, or nanoGPT's: docs/examples.md.
 _target_: ${pkg:data.tokens.tokens}
 root: ???         # a folder with token files, or with one such folder for each source
 weights: null     # by source, such as {web: 3, code: 1}; null: all sources, by their size

@@ -1,5 +1,5 @@
 # @package _global_
-# A short Fashion-MNIST recipe for one GPU. docs/performance.md has its aim.
+# A short Fashion-MNIST recipe for one GPU. docs/examples.md has its aim.
 defaults:
   - override /data: fashion_mnist
   - override /model: deep_cnn

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
-from . import OURS, processes
+from . import OURS, long_run, processes
 from .contenders import accelerate, bare, captured, lightning, ours
 from .work import FASHION_TRAIN, Work
 
+GRAPH = "hand-captured graph"
 EPOCH = FASHION_TRAIN // 128
 PAST_FIRST_LOG = 128  # steps; W&B's first log in a process spends 0.1 s on an import
 FASHION_MLP = Work("mlp", (1, 28, 28), 128, PAST_FIRST_LOG, steps=EPOCH, source="fashion")
@@ -35,7 +36,7 @@ class Case:
 def _loops(work: Work) -> dict[str, Callable]:
     loops = {OURS: ours, "bare loop": bare, "Accelerate": accelerate, "Lightning": lightning}
     loops |= {"Lightning, logging its loss": partial(lightning, logs=True)}
-    loops |= {"hand-captured graph": captured} if work.device == "cuda" else {}
+    loops |= {GRAPH: captured} if work.device == "cuda" else {}
     return {name: partial(loop, work) for name, loop in loops.items()}
 
 
@@ -52,27 +53,48 @@ def _sharded_runs(ranks: int, repeats: int) -> list[dict[str, dict]]:
     ]
 
 
-def _sharded_figure(ranks: int, figure: str, repeats: int) -> dict[str, list]:
-    runs = _sharded_runs(ranks, repeats)
-    return {name: [(run[name][figure], run[name]["loss"]) for run in runs] for name in runs[0]}
+@cache
+def _long_runs(repeats: int) -> list[dict[str, dict]]:
+    sizes = {"a million lines": 10**6, "ten lines": 10}
+    return [{name: long_run.measure(n) for name, n in sizes.items()} for _ in range(repeats)]
+
+
+def _figure(runs_for: Callable[[int], list[dict]], figure: str, repeats: int) -> dict[str, list]:
+    runs = runs_for(repeats)
+    return {name: [(r[name][figure], r[name].get("loss")) for r in runs] for name in runs[0]}
+
+
+def _on_own_data(title: str, work: Work, *targets: Target) -> Case:
+    loops = {OURS: ours, "bare loop": bare, "Lightning": lightning}
+    contenders = {name: partial(loop, work) for name, loop in loops.items()}
+    return Case(f"CPU: MLP on {title}", "ms a step", contenders, targets)
 
 
 def cpu_cases(photos: Path) -> dict[str, Case]:
-    folder = Work("cnn", (3, 32, 32), 32, warmup=10, steps=100, source=str(photos))
+    folder = Work("cnn", (3, 32, 32), 32, warmup=10, steps=100, source=str(photos), workers=2)
+    rows = Work("mlp", (64,), 128, PAST_FIRST_LOG, steps=600, source="rows", workers=0)
+    crops = replace(rows, shape=(1, 28, 28), source="crops", warmup=10, steps=60)
+    on_rows = Target("Lightning", 1), Target("bare loop", 1 / 1.2)
     cases = {
         "cpu-mlp": Case(
             "CPU, one thread: MLP, a Fashion-MNIST epoch",
             "ms a step",
-            _loops(FASHION_MLP)
-            | {
-                "Lightning, per-sample loader": partial(lightning, FASHION_MLP, 0),
-                f"{OURS}, with a validation and a save": partial(ours, FASHION_MLP, validate=True),
+            _loops(FASHION_MLP),
+            (Target("Lightning", 1), Target("Accelerate", 1), Target("bare loop", 1 / 1.1)),
+        ),
+        "rows-0": _on_own_data("a Dataset of small rows", rows, *on_rows),
+        "rows-2": _on_own_data("the same, with 2 workers", replace(rows, workers=2), *on_rows),
+        "crops": _on_own_data("images with crops and flips", crops, Target("Lightning", 1 / 1.1)),
+        "table": _on_own_data(
+            "a Hugging Face table", replace(rows, source="table", steps=300), Target("Lightning", 1)
+        ),
+        "sweep": Case(
+            "From the command to a sweep's first trial",
+            "s",
+            {
+                "300 trials": partial(processes.sweep_check, 30, 10),
+                "2 trials": partial(processes.sweep_check, 2, 1),
             },
-            (
-                Target("Lightning, per-sample loader", 6),
-                Target("Lightning", 1),
-                Target("bare loop", 1 / 1.15),
-            ),
         ),
         "cpu-ddp": Case(
             "CPU, 2 ranks: the same epoch",
@@ -83,7 +105,7 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
         "folder": Case(
             "CPU: CNN on a folder of JPEGs, 2 workers",
             "ms a step",
-            {OURS: partial(ours, folder), "Lightning": partial(lightning, folder, 2)},
+            {OURS: partial(ours, folder), "Lightning": partial(lightning, folder)},
             (Target("Lightning", 1),),
         ),
         "answers": Case(
@@ -138,12 +160,17 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
                 f"CPU, {ranks} ranks: a GPT of 151 million parameters, {figure}",
                 unit,
                 targets=(Target("plain FSDP2", 1 / limit),) if limit else (),
-                measure_all=partial(_sharded_figure, ranks, figure),
+                measure_all=partial(_figure, partial(_sharded_runs, ranks), figure),
             )
+    for figure in ("resume", "resume-memory", "compare", "compare-memory"):
+        title, unit = f"A long metrics.jsonl: {figure}", "MB" if "memory" in figure else "s"
+        cases[f"long-{figure}"] = Case(title, unit, measure_all=partial(_figure, _long_runs, figure))
+    peers = Target("Lightning", 1), Target(processes.BARE_SCRIPT, 1 / 1.3)
     for ranks in (1, 2):
-        starts = {name: partial(processes.first_step, name, ranks) for name in (OURS, "Lightning")}
+        names = OURS, *(target.peer for target in peers[:ranks])
+        starts = {name: partial(processes.first_step, name, ranks) for name in names}
         title = f"Start to first step, {ranks} CPU rank{'s' * (ranks > 1)}"
-        cases[f"start-{ranks}"] = Case(title, "s", starts, (Target("Lightning", 1),))
+        cases[f"start-{ranks}"] = Case(title, "s", starts, peers[:ranks])
     return cases
 
 
@@ -161,21 +188,19 @@ def gpu_cases() -> dict[str, Case]:
     resnet18 = Work("resnet18", (3, 32, 32), 256, warmup=20, steps=100, device="cuda")
     resnet50 = Work("resnet50", (3, 224, 224), 128, warmup=8, steps=30, device="cuda")
     epoch = replace(cnn, source="fashion", augment=True, steps=EPOCH)
-    workers = sorted({min(count, max((os.cpu_count() or 1) - 2, 1)) for count in (4, 8, 14)})
+    workers = max(min((os.cpu_count() or 1) - 2, 14), 1)
+
+    def against_the_limit(title: str, work: Work) -> Case:
+        compiled = {
+            f"{OURS}, compiled": partial(ours, work, "trainer.compile=true"),
+            f"{GRAPH}, compiled": partial(captured, work, compiled=True),
+        }
+        targets = Target(GRAPH, 1 / 1.1), Target(f"{GRAPH}, compiled", 1 / 1.1, f"{OURS}, compiled")
+        return Case(f"GPU: {title}", "ms a step", _loops(work) | compiled, targets)
+
     return {
-        "gpu-cnn": Case(
-            "GPU: two-conv CNN, 128 x 1 x 28 x 28",
-            "ms a step",
-            _loops(cnn),
-            (Target("Lightning", 8), Target("hand-captured graph", 1 / 1.25)),
-        ),
-        "gpu-resnet18": Case(
-            "GPU: ResNet-18, 256 x 3 x 32 x 32",
-            "ms a step",
-            _loops(resnet18)
-            | {f"{OURS}, compiled": partial(ours, resnet18, "trainer.compile=true")},
-            (Target("Lightning", 5.5), Target("Lightning", 7, f"{OURS}, compiled")),
-        ),
+        "gpu-cnn": against_the_limit("two-conv CNN, 128 x 1 x 28 x 28", cnn),
+        "gpu-resnet18": against_the_limit("ResNet-18, 256 x 3 x 32 x 32", resnet18),
         "gpu-resnet50": Case(
             "GPU: ResNet-50, 128 x 3 x 224 x 224",
             "ms a step",
@@ -188,12 +213,10 @@ def gpu_cases() -> dict[str, Case]:
             {
                 OURS: partial(ours, epoch),
                 f"{OURS}, with a validation and a save": partial(ours, epoch, validate=True),
-                **{
-                    f"Lightning, {count} workers": partial(lightning, epoch, count)
-                    for count in workers
-                },
+                "hand-written loop": partial(captured, epoch),
+                "Lightning, with loader workers": partial(lightning, replace(epoch, workers=workers)),
             },
-            tuple(Target(f"Lightning, {count} workers", 10) for count in workers),
+            (Target("hand-written loop", 1 / 1.2),),
         ),
         "gpu-save": _save_case("cuda"),
     }

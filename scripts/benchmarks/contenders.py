@@ -6,8 +6,8 @@ import logging
 import statistics
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice, repeat
+from collections.abc import Iterator
+from itertools import chain, cycle, islice, repeat
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from instep import fit, load_config
+from instep.data.loaders.images import ShiftAndFlip, to_float
 
-from .work import LR, WEIGHT_DECAY, Clock, Ticking, Work, fashion_root
+from .own_data import as_pair
+from .work import LR, OWN_DATASETS, WEIGHT_DECAY, Clock, Ticking, Work, fashion, fashion_root
 
 Result = tuple[float, float]
 
@@ -30,11 +32,17 @@ def overrides_for(work: Work, steps: int) -> list[str]:
         data = ["data=dataset", f"++data.train={train}", f"++data.val={val}"]
     elif work.source == "fashion":
         data = ["data=fashion_mnist", f"data.root={fashion_root()}", f"data.augment={work.augment}"]
+    elif work.source in OWN_DATASETS:
+        data = ["data=dataset", "data.val_fraction=0", "data.test_fraction=0"]
+        data += [f"++data.train={{_target_:{__package__}.work.own_dataset,name:{work.source}}}"]
+        data += [f"data.collate={{_target_:{__package__}.own_data.as_pair,_partial_:true}}"]
+        data += [f"+model.input_shape={list(work.shape)}", "+model.num_classes=10"]
     else:
         data = ["data=image_folder", f"data.root={work.source}", f"data.size={work.shape[1]}"]
     return [
         *model.get(work.model, ["model=resnet18", f"model.name={work.model}"]),
         *data,
+        f"data.num_workers={work.workers or 0}",
         *(f"data.batch_size={work.batch_size}", f"optimizer.lr={LR}", "schedule=constant"),
         *(f"optimizer.weight_decay={WEIGHT_DECAY}", "logger.mode=offline"),
         *(f"trainer.device={work.device}", f"trainer.max_steps={steps}"),
@@ -86,14 +94,27 @@ def whole_batches(work: Work) -> Iterator[tuple[Tensor, Tensor]]:
             yield images.index_select(0, own), labels.index_select(0, own)
 
 
-def loaded_batches(work: Work, workers: int) -> Iterable:
+def augmented_batches(work: Work) -> Iterator[tuple[Tensor, Tensor]]:
+    """As fast hand-written loops do it: each epoch is shuffled and augmented at once."""
+    images, labels = (tensor.to(work.device) for tensor in fashion())
+    while True:
+        order = torch.randperm(len(labels), device=work.device)
+        order = order[: len(order) - len(order) % work.batch_size]
+        epoch = to_float(ShiftAndFlip(2)(images[order])), labels[order]
+        yield from zip(*(tensor.split(work.batch_size) for tensor in epoch), strict=True)
+
+
+def batches_for(work: Work) -> Iterator:
+    if work.workers is None:
+        return augmented_batches(work) if work.augment else whole_batches(work)
     loader = DataLoader(
         work.samples(),
         work.batch_size,
         shuffle=True,
         drop_last=True,
-        num_workers=workers,
-        persistent_workers=workers > 0,
+        collate_fn=as_pair,
+        num_workers=work.workers,
+        persistent_workers=work.workers > 0,
         pin_memory=work.device == "cuda",
     )
     return chain.from_iterable(repeat(loader))
@@ -120,7 +141,7 @@ def bare(work: Work) -> Result:
     if dist.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
     optimizer, autocast = _optimizer(model), _autocast(work)
-    for step, (images, labels) in enumerate(islice(whole_batches(work), clock.total)):
+    for step, (images, labels) in enumerate(islice(batches_for(work), clock.total)):
         clock.tick(step)
         with autocast:
             loss = F.cross_entropy(model(images), labels)
@@ -131,17 +152,24 @@ def bare(work: Work) -> Result:
     return _result(clock, losses)
 
 
-def captured(work: Work) -> Result:
+def captured(work: Work, compiled: bool = False) -> Result:
     """The limit: one graph, with nothing around it but the copy of its batch."""
     model, clock, losses = work.build_model(), Clock(work), []
     optimizer, autocast = _optimizer(model, capturable=True), _autocast(work)
-    batches = list(islice(whole_batches(work), min(clock.total, 200)))
-    images, labels = (tensor.clone() for tensor in batches[0])
+    batches = batches_for(work)
+    if not work.augment:  # these are ready before the clock starts
+        batches = cycle(list(islice(batches, min(clock.total, 200))))
+    images, labels = (tensor.clone() for tensor in next(batches))
+
+    def plain_loss() -> Tensor:
+        return F.cross_entropy(model(images), labels)
+
+    compute_loss = torch.compile(plain_loss) if compiled else plain_loss
 
     def step() -> Tensor:
         optimizer.zero_grad()
         with autocast:
-            loss = F.cross_entropy(model(images), labels)
+            loss = compute_loss()
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -151,8 +179,8 @@ def captured(work: Work) -> Result:
     with torch.cuda.stream(stream):
         for number in range(clock.total):
             clock.tick(number)
-            images.copy_(batches[number % len(batches)][0])
-            labels.copy_(batches[number % len(batches)][1])
+            for static, fresh in zip((images, labels), next(batches), strict=True):
+                static.copy_(fresh)
             if number == 3:
                 with torch.cuda.graph(graph, stream=stream):
                     loss = step()
@@ -181,8 +209,8 @@ def accelerate(work: Work) -> Result:
     return _result(clock, losses)
 
 
-def lightning(work: Work, workers: int | None = None, logs: bool = False) -> Result:
-    """On whole batches, or on a DataLoader. Unless it `logs`, its logger and its bar are off."""
+def lightning(work: Work, logs: bool = False) -> Result:
+    """Unless it `logs`, its logger and its bar are off."""
     import lightning as pl
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -216,7 +244,5 @@ def lightning(work: Work, workers: int | None = None, logs: bool = False) -> Res
             enable_progress_bar=logs,
             enable_model_summary=False,
         )
-        trainer.fit(
-            Module(), whole_batches(work) if workers is None else loaded_batches(work, workers)
-        )
+        trainer.fit(Module(), batches_for(work))
     return _result(clock, losses)

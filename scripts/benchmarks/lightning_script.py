@@ -1,13 +1,11 @@
 """What a Lightning user would write for the MLP: `lightning_script.py RANKS STEPS FOLDER`."""
 
-import gzip
-import os
 import sys
-from pathlib import Path
 
 import lightning as pl
 import torch
 import torch.nn.functional as F
+from bare_script import fashion
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,15 +26,9 @@ class Module(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-3, fused=True)
 
 
-def read(name: str, header: int) -> Tensor:
-    content = gzip.decompress(Path(os.environ["FASHION_MNIST"], name).read_bytes())
-    return torch.frombuffer(bytearray(content[header:]), dtype=torch.uint8)
-
-
 if __name__ == "__main__":
     ranks, steps = int(sys.argv[1]), int(sys.argv[2])
-    images = read("train-images-idx3-ubyte.gz", 16).view(-1, 784)
-    data = TensorDataset(images, read("train-labels-idx1-ubyte.gz", 8).long())
+    data = TensorDataset(*fashion())
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=ranks,

@@ -22,6 +22,7 @@ from . import ROOT
 Result = tuple[float, None]
 PATH = os.pathsep.join(filter(None, [str(ROOT / "scripts"), os.environ.get("PYTHONPATH")]))
 TRAIN = [sys.executable, str(ROOT / "src" / "train.py")]
+BARE_SCRIPT = "a bare torchrun script"
 
 
 class Announcing(Schedule):
@@ -38,7 +39,14 @@ def _start(command: list[str], folder: str) -> subprocess.Popen:
     return subprocess.Popen(command, cwd=folder, env=environment, **pipes)
 
 
+def _torchrun(ranks: int) -> list[str]:
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
 def _training(name: str, ranks: int, steps: int, folder: str) -> list[str]:
+    if name == BARE_SCRIPT:
+        return [*_torchrun(ranks), str(Path(__file__).with_name("bare_script.py"))]
     if name == "Lightning":
         script = Path(__file__).with_name("lightning_script.py")
         return [sys.executable, str(script), str(ranks), str(steps), folder]
@@ -61,19 +69,35 @@ def first_step(name: str, ranks: int) -> Result:
     return next(moment for line, moment in lines if "FIRST STEP" in line) - start, None
 
 
-def peak_memory(name: str, steps: int) -> Result:
-    """The training process's peak resident memory, in MB."""
-    peak = 0
+def sweep_check(rates: int, seeds: int) -> Result:
+    """Seconds from the command to the start of its first trial."""
+    swept = [f"optimizer.lr={','.join(f'{n + 1}e-4' for n in range(rates))}", f"seed=range({seeds})"]
     with tempfile.TemporaryDirectory() as folder:
-        process = _start(_training(name, 1, steps, folder), folder)
-        # A child's rusage would start from this process's own peak.
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
-            peak = max(peak, int(status[0]) if status else 0)
-            time.sleep(0.02)
-        if process.returncode:
-            raise RuntimeError(process.stdout.read())
-    return peak / 1000, None
+        start = time.perf_counter()
+        process = _start([*TRAIN, "-m", *swept], folder)
+        next(line for line in process.stdout if "=== Trial 1/" in line)
+        seconds = time.perf_counter() - start
+        process.terminate()
+        process.communicate()
+    return seconds, None
+
+
+def seconds_and_memory(command: list[str], folder: str) -> tuple[float, float]:
+    """The memory is the process's peak, in MB."""
+    peak, start, process = 0, time.perf_counter(), _start(command, folder)
+    # A child's rusage would start from this process's own peak.
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+        peak = max(peak, int(status[0]) if status else 0)
+        time.sleep(0.02)
+    if process.returncode:
+        raise RuntimeError(process.stdout.read())
+    return time.perf_counter() - start, peak / 1000
+
+
+def peak_memory(name: str, steps: int) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        return seconds_and_memory(_training(name, 1, steps, folder), folder)[1], None
 
 
 def answer(*command: str) -> Result:
@@ -88,9 +112,8 @@ def two_ranks(module: str, repeats: int, work: str = "") -> dict[str, list]:
 
 def on_ranks(ranks: int, module: str, *arguments: str) -> dict:
     """Runs the module under torchrun, and returns the JSON that it prints."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = [f"--nproc-per-node={ranks}", "-m", f"{__package__}.{module}", *arguments]
-    output = _start([sys.executable, *launcher, *script], str(ROOT)).communicate()[0]
+    command = [*_torchrun(ranks), "-m", f"{__package__}.{module}", *arguments]
+    output = _start(command, str(ROOT)).communicate()[0]
     reports = [line for line in output.splitlines() if line.startswith("{")]
     if not reports:
         raise RuntimeError(output)

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,6 +19,9 @@ from instep.models.cnn import CNN
 from instep.models.mlp import MLP
 from instep.models.torchvision_model import TorchvisionModel
 
+from . import own_data
+
+OWN_DATASETS = ("rows", "crops", "table")
 LR, WEIGHT_DECAY = 1e-3, 0.01
 FASHION_TRAIN = 57_000  # what data=fashion_mnist trains on
 
@@ -27,13 +29,14 @@ FASHION_TRAIN = 57_000  # what data=fashion_mnist trains on
 @dataclass(frozen=True)
 class Work:
     model: str
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]
     batch_size: int
     warmup: int  # steps before the clock starts
     steps: int
     device: str = "cpu"
-    source: str = "synthetic"  # or "fashion", or a folder of images
+    source: str = "synthetic"  # or "fashion", one of OWN_DATASETS, or a folder of images
     augment: bool = False
+    workers: int | None = None  # of a DataLoader; None: the peers get whole batches
 
     def build_model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -51,30 +54,18 @@ class Work:
 
     def samples(self) -> Dataset:
         """The data a sample at a time, as a DataLoader usually gets it."""
-        if self.source != "fashion":
-            data = image_folder(self.source, size=self.shape[1])
-            return torch.utils.data.Subset(
-                data.splits["train"].dataset, data.splits["train"].indices
-            )
-        from torchvision import transforms
-
-        augment = [transforms.RandomCrop(28, 2), transforms.RandomHorizontalFlip()] * self.augment
-        convert = [transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
-        return _Pictures(*fashion(), transforms.Compose(augment + convert))
+        if self.source in OWN_DATASETS:
+            return own_dataset(self.source)
+        if self.source == "fashion":
+            return own_data.Pictures(*fashion(), self.augment)
+        split = image_folder(self.source, size=self.shape[1]).splits["train"]
+        return torch.utils.data.Subset(split.dataset, split.indices)
 
 
-class _Pictures(Dataset):
-    """Does what torchvision's FashionMNIST does for each sample."""
-
-    def __init__(self, images: Tensor, labels: Tensor, transform: Callable) -> None:
-        self.images, self.labels, self.transform = images, labels, transform
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        picture = Image.fromarray(self.images[index, 0].numpy())
-        return self.transform(picture), int(self.labels[index])
+def own_dataset(name: str) -> Dataset:
+    if name == "crops":
+        return own_data.Pictures(*fashion(), augment=True)
+    return own_data.Rows() if name == "rows" else own_data.table()
 
 
 def fashion_root() -> Path:

@@ -1,1 +1,1 @@
-"""Code that runs every so many steps. To write a callback, see docs/customising.md."""
+"""Code that runs every so many steps. To write a callback, see docs/extending.md."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from ..engine.data import Data, Split
 from ..utils.errors import Refused
@@ -22,6 +22,12 @@ from .loaders.streams import StreamSplit
 
 LEAST_CLASS_SIZE = 10  # on average, for a cut by class
 FIRST_SAMPLES = 100  # are searched for one that is not None
+
+
+class NamedRows(Dataset):
+    """A dataset that knows where in its file each sample stands, for predictions.csv."""
+
+    row_names: list[str]
 
 
 def from_datasets(
@@ -64,7 +70,10 @@ def from_datasets(
         if _fits_on_device(dataset) and not (change or collate or has_gaps):
             rows = slice(None) if indices is None else torch.from_numpy(np.asarray(indices))
             return tensors.TensorSplit(*(t[rows] for t in dataset.tensors), weights=weights)
-        return IndexedSplit(dataset, indices, change, collate, weights)
+        made = IndexedSplit(dataset, indices, change, collate, weights)
+        if isinstance(dataset, NamedRows):
+            made.paths = [dataset.row_names[position] for position in made.indices]
+        return made
 
     sources: dict[int, Positions] = {}
 
@@ -98,8 +107,10 @@ def from_datasets(
     if folds and val is not None:
         raise Refused("data.folds cuts its own validation sets. Set data.val=null.")
     # Whoever brings a validation set has made the splits, and keeps all of the training set.
-    test_fraction *= test is None and val is None
-    val_fraction *= val is None
+    if val is not None:
+        val_fraction = 0
+    if val is not None or test is not None:
+        test_fraction = 0
     labels: Any = found
     held: Any = ()
     if folds or fold or val_fraction or test_fraction or balanced:

@@ -71,7 +71,10 @@ def sample(
 
 def locate(root: str | None, mirror: str = MIRROR) -> Path:
     """The folder with the four archives, which are downloaded if they are missing."""
-    folder = Path(root) if root else DEBIAN if DEBIAN.exists() else cache_folder("fashion_mnist")
+    if root:
+        folder = Path(root)
+    else:
+        folder = DEBIAN if DEBIAN.exists() else cache_folder("fashion_mnist")
     if (folder / "FashionMNIST" / "raw").is_dir():  # where torchvision puts them
         folder = folder / "FashionMNIST" / "raw"
     if not all((folder / name).exists() for name in ARCHIVES):

@@ -43,7 +43,7 @@ def is_wanted(trainer: TrainerConfig, plan: Plan) -> bool:
         if trainer.cuda_graph is True:
             say(f"The step runs eagerly, not as a CUDA graph, because {reasons[0]}.")
         return False
-    if trainer.cuda_graph == "auto":  # on only where it has been tested: see docs/performance.md
+    if trainer.cuda_graph == "auto":  # it has never been tested on several GPUs
         return plan.world_size == 1
     return trainer.cuda_graph
 
@@ -122,7 +122,7 @@ class GraphedStep:
             elif not isinstance(leaf, Tensor) and _plain(leaf) is not leaf:
                 found.append(f"its batch holds a {type(leaf).__name__}")
 
-        obstacles = [each for rank in distributed.all_gather_object(found) for each in rank if each]
+        obstacles = [each for rank in distributed.all_gather_object(found) for each in rank]
         obstacle = obstacles[0] if obstacles else self._capture(batches)
         if obstacle:
             say(f"The step runs eagerly, not as a CUDA graph, because {obstacle}.")

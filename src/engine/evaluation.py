@@ -67,6 +67,10 @@ def _marks(task: Task) -> list[float]:
     return weights.checksums([*task.parameters(), *weights.buffers_by_name(task).values()]).tolist()
 
 
+def _never() -> bool:
+    return False
+
+
 @dataclass
 class _Share:
     """What one rank has measured of a split."""
@@ -88,7 +92,7 @@ class Evaluator:
     fed_in_evaluation: set[str] = field(default_factory=set)  # metric objects, on this rank
 
     def score_all(
-        self, task: Task, splits: Mapping[str, Split], wants_stop: Callable[[], bool] = bool
+        self, task: Task, splits: Mapping[str, Split], wants_stop: Callable[[], bool] = _never
     ) -> Scores | None:
         """Scores each split under its own name. After a stop, none of them counts."""
         merged = Scores({}, {}, {})
@@ -103,7 +107,7 @@ class Evaluator:
         return merged
 
     def score(
-        self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool] = bool
+        self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool] = _never
     ) -> Scores | None:
         """Scores `split`, or returns None if any rank was asked to stop before it was through."""
         fed_in_training = metric_objects.updated(task) - self.fed_in_evaluation
@@ -187,6 +191,7 @@ class Evaluator:
     ) -> _Share:
         """The ranks have different numbers of batches, so this loop holds no collective."""
         share, row_bytes = _Share(accumulator(exact=bool(plan.slices)), stopped=True), 0
+        whole = split.size and min(split.size, plan.eval_samples or split.size)
         stuck = signals.leaving_if_stuck(signals.EVALUATION)
         with distributed.alone(), suppress(signals.CutShort), stuck:
             for turn, (size, batch) in enumerate(split.eval_batches(plan)):
@@ -211,8 +216,7 @@ class Evaluator:
 
                 share.samples += size
                 row_bytes += piece.size_in_bytes()
-                shares = split.size / share.samples if split.size else plan.world_size
-                rows.check_limit(row_bytes * shares)
+                rows.check_limit(row_bytes * (whole / share.samples if whole else plan.world_size))
             share.stopped = False
         return share
 

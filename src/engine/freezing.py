@@ -37,7 +37,7 @@ class Freezing:
         self.thaws: dict[int, list[nn.Parameter]] = {}  # by the number of steps done
         for group in groups:
             if "frozen_steps" in group:
-                waits = 0 < group["frozen_steps"] >= steps_done
+                waits = group["frozen_steps"] >= max(steps_done, 1)
                 for weight in group["params"]:
                     weight.requires_grad_(not waits)
                 if waits:

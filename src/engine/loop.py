@@ -74,7 +74,9 @@ def train(
 
         # Log, once all of the step's values are there. All ranks reduce, and rank 0 writes.
         if not state.owes_validation:
-            trained = train_step.metrics.all_reduce() | train_step.rates() if logs else {}
+            trained = {}
+            if logs:
+                trained = train_step.metrics.all_reduce() | train_step.rates()
             loggers.log(step, trained | scored | state.callback_metrics)
             state.callback_metrics = {}
 

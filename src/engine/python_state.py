@@ -75,7 +75,7 @@ class _Walker(pickle.Pickler):
         # A copy, since `numpy` would fix the size of the tensor's memory for good.
         copy = dtensors.local(tensor).detach().to("cpu", copy=True)
         content = copy.flatten().contiguous().view(torch.uint8)
-        return hashlib.sha256(content.numpy().data).hexdigest()
+        return f"{copy.dtype} {copy.shape} {hashlib.sha256(content.numpy().data).hexdigest()}"
 
 
 def has_extra_state(module: nn.Module) -> bool:

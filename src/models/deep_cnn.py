@@ -18,7 +18,8 @@ class DeepCNN(nn.Module):
         layers: list[nn.Module] = []
         channels = input_shape[0]
         for width in widths:
-            layers += [nn.MaxPool2d(2)] if layers else []
+            if layers:
+                layers.append(nn.MaxPool2d(2))
             for _ in range(2):
                 convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
                 layers += [convolution, nn.BatchNorm2d(width), nn.GELU()]

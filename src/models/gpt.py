@@ -34,7 +34,8 @@ class GPT(nn.Module):
         self.register_buffer("angles", torch.arange(context)[:, None] * speeds, persistent=False)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:  # what adds to the residual stream starts smaller
-                nn.init.normal_(weight, std=0.02 / (2 * layers) ** 0.5 if "_out" in name else 0.02)
+                shrink = (2 * layers) ** 0.5 if "_out" in name else 1
+                nn.init.normal_(weight, std=0.02 / shrink)
 
     def forward(self, tokens: Tensor) -> Tensor:
         angles = self.angles[: tokens.shape[1]]

@@ -65,7 +65,8 @@ def _fit_to_tokens(model: Any, pretrained: bool, vocab_size: int, tokenizer: str
     theirs = load_tokenizer(tokenizer) if tokenizer and Path(tokenizer).is_dir() else None
     if pretrained:
         own = load_tokenizer(model.name_or_path).get_vocab()
-        if own != theirs.get_vocab() if theirs else max(own.values()) + 1 != vocab_size:
+        fits = own == theirs.get_vocab() if theirs else max(own.values()) + 1 == vocab_size
+        if not fits:
             raise Refused(
                 f"The data's tokens are not those of {model.name_or_path}. Make them with its "
                 "tokenizer, or start from new weights with model.pretrained=false."

@@ -30,7 +30,9 @@ class TorchvisionModel(nn.Module):
         restoring: bool = False,
     ) -> None:
         super().__init__()
-        self.net = _load(name, None if restoring else weights)
+        # torchvision builds these differently when it is given weights, so they always get them.
+        needs_weights = name in ("googlenet", "inception_v3") or "SWAG_E2E" in str(weights)
+        self.net = _load(name, None if restoring and not needs_weights else weights)
         linear = [path for path, layer in self.net.named_modules() if isinstance(layer, nn.Linear)]
         if not linear:
             raise Refused(f"model.name={name} does not end in a linear layer. Choose another.")

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import torch
 
 from ..data import identity
 from ..data.identity.source import Match
@@ -20,13 +19,12 @@ from .config import PLAN_KEYS, Config, flatten
 
 T = TypeVar("T")
 Saved = Mapping[str, Any]  # a checkpoint
-CPU = torch.device("cpu")
 CUT_KEYS = ("val_fraction", "test_fraction", "folds", "fold")
 
 
 def look(config: Config, function: Callable[[], T]) -> T:
     """Reads samples on rank 0, in a way that leaves no trace, and tells all ranks the result."""
-    plan = build.single_process_plan(config, CPU)
+    plan = build.single_process_plan(config, build.CPU)
     if distributed.groups.alone:
         return peek(function, plan)
     return distributed.on_rank_zero("looking at the data", lambda: peek(function, plan))

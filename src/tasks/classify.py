@@ -29,7 +29,8 @@ class Classify(Task):
         if backbone_lr_scale != 1 and not hasattr(model, "head"):
             raise Refused("task.backbone_lr_scale needs a model whose last layer is named `head`.")
         if backbone_lr_scale == 0:
-            self.model.requires_grad_(False).head.requires_grad_(True)
+            self.model.requires_grad_(False)
+            self.model.head.requires_grad_(True)
         self.average = copy.deepcopy(model).requires_grad_(False) if ema else None
 
     def loss(self, batch: Batch) -> Mean:
@@ -77,7 +78,8 @@ class Classify(Task):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.backbone_lr_scale == 0:  # a frozen backbone keeps its BatchNorm statistics too
-            self.model.eval().head.train(mode)
+            self.model.eval()
+            self.model.head.train(mode)
         return self
 
     def after_step(self) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BLOCK_ELEMENTS = 2**24
+K_MEANS_ROUNDS = 100  # at most
 
 
 def _blocks(rows: Tensor, columns: int) -> Iterator[tuple[int, Tensor]]:
@@ -23,10 +24,10 @@ def neighbours(embeddings: Tensor, k: int) -> Tensor:
     return torch.cat(nearest)
 
 
-def k_means(points: Tensor, clusters: int, rounds: int = 100) -> Tensor:
+def k_means(points: Tensor, clusters: int) -> Tensor:
     """Each point's cluster, by Lloyd's method from `spread_out` centres."""
     centres, assigned = spread_out(points, clusters), torch.empty(0)
-    for _ in range(rounds):
+    for _ in range(K_MEANS_ROUNDS):
         before = assigned
         blocks = (block for _, block in _blocks(points, clusters))
         assigned = torch.cat([torch.cdist(block, centres).argmin(1) for block in blocks])

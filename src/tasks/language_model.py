@@ -38,7 +38,7 @@ class LanguageModel(Task):
     def score(self, rows: Mapping[str, Tensor]) -> Mapping[str, Any]:
         tokens = self.steps_done.new_full((1, 1), max(self.vocabulary.find("\n"), 0))
         for _ in range(self.sample_length):
-            chances = self.model(tokens[:, -self.context :])[:, -1].softmax(1)
+            chances = self.logits(tokens[:, -self.context :])[:, -1].softmax(1)
             tokens = torch.cat([tokens, chances.multinomial(1)], 1)
         return {"sample": Text("".join(self.vocabulary[token] for token in tokens[0, 1:].tolist()))}
 
@@ -50,6 +50,6 @@ class LanguageModel(Task):
 
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:
     flat = F.cross_entropy(
-        logits.flatten(0, 1), targets.flatten(), ignore_index=-1, reduction="none"
+        logits.flatten(0, 1), targets.flatten().clamp_min(-1), ignore_index=-1, reduction="none"
     )
     return flat.view_as(targets)

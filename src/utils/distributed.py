@@ -43,8 +43,6 @@ groups = _Groups()
 
 def connect(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
     """Makes the groups, once in a process's life."""
-    if connected():
-        return
     cuda = device.type == "cuda"
     with activity.watched("connecting over gloo"):
         if not dist.is_initialized():

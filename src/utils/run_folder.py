@@ -1,15 +1,13 @@
 """The files of one run. Every path inside is relative, so a folder can be moved or copied."""
 
 import errno
-import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from . import files
+from . import files, metrics_file
 from .errors import Failure, Interrupted, Refused, RunFailed
 from .secrets import redact
 
@@ -87,31 +85,29 @@ class RunFolder:
                 files.write_text(self.error, redact(f"{failure}\n\n{failure.details}"))
 
     def history(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl. A kill or a power cut can leave some broken."""
-        return [values for _, values in self.metric_lines() if values]
+        return list(metrics_file.read(self.metrics))
 
-    def metric_lines(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
-            try:
-                values = json.loads(line)
-            except ValueError:
-                values = None
-            yield line + b"\n", values if isinstance(values, dict) and "step" in values else {}
+    def last_step(self) -> int:
+        """The run's last sign of life. After a kill, the summary may be behind the metrics."""
+        return max(self.read_summary().get("step", 0), metrics_file.last_step(self.metrics))
 
     def rewind(self, step: int, source: "RunFolder | None" = None) -> None:
         """Keeps the metrics up to `step`, since the later steps are about to run again.
 
         What is cut goes to another file. With a `source`, the lines come from that run.
         """
-        kept: list[bytes] = []
-        cut: list[bytes] = []
-        for line, values in (source or self).metric_lines():
-            (kept if values and values["step"] <= step else cut).append(line)
-        if cut and source is None:
-            with self.cut_metrics.open("ab") as file:
-                file.writelines(cut)
-            files.flush(self.cut_metrics)
-        files.write_text(self.metrics, b"".join(kept).decode())
+        with files.replacing(self.metrics) as new:
+            with new.open("wb") as kept, ExitStack() as opened:
+                cut = None
+                for line_step, line in metrics_file.lines((source or self).metrics):
+                    if line_step is not None and line_step <= step:
+                        kept.write(line)
+                    elif source is None:
+                        cut = cut or opened.enter_context(self.cut_metrics.open("ab"))
+                        cut.write(line)
+            if cut:
+                files.flush(self.cut_metrics)
+            files.flush(new)
 
     def saved(self) -> list[Path]:
         return sorted(p for p in self.checkpoints.glob("*.pt") if OWN_CHECKPOINT.fullmatch(p.name))

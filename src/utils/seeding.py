@@ -2,11 +2,33 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
+
+
+class HostGenerator(NamedTuple):
+    """One of the CPU's global generators."""
+
+    seed: Callable[[int], object]
+    state: Callable[[], object]  # changes whenever something draws from it
+
+
+def _numpy_state() -> tuple:
+    _, keys, *rest = np.random.get_state()
+    return np.asarray(keys).tobytes(), *rest
+
+
+HOST_GENERATORS = (
+    HostGenerator(random.seed, random.getstate),
+    HostGenerator(lambda seed: np.random.seed(seed % 2**32), _numpy_state),
+    HostGenerator(
+        torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()
+    ),
+)
 
 
 def derive(*parts: int | str) -> int:
@@ -18,9 +40,8 @@ def derive(*parts: int | str) -> int:
 def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
     """Seeds `random`, NumPy and torch, on the CPU and on `device`."""
     seed = derive(*parts)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
+    for each in HOST_GENERATORS:
+        each.seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
@@ -45,6 +66,4 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
 
 def host_state() -> tuple:
     """Changes whenever something draws from one of the CPU's generators."""
-    _, keys, position, *_ = np.random.get_state()
-    torch_state = torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), np.asarray(keys).tobytes(), position, torch_state
+    return tuple(each.state() for each in HOST_GENERATORS)

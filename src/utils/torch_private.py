@@ -1,4 +1,4 @@
-"""Every use of torch's private interface. If a new torch breaks one, mend it here.
+"""The engine's uses of torch's private interface. If a new torch breaks one, mend it here.
 
 What only helps to explain a fault gives a neutral answer when torch has changed, so it can never
 end a run.

@@ -42,9 +42,10 @@ class Adapter(Task):
         return [Phase(groups, case.optimizer, case.scheduler)]
 
 
-def calls():
+def calls(names=CASES):
     listed = {}
-    for name, case in CASES.items():
+    for name in names:
+        case = CASES[name]
         own = [f"+{key}.case={name}" for key in ("model", "task", "data.collate")]
         own.append(f"data.num_workers={case.workers}")
         whole = curve.overrides(*own, task=Adapter, model=model, data=case.data, collate=collate)

@@ -125,6 +125,7 @@ def test_rows_past_their_limit_are_refused_after_one_batch(monkeypatch):
     monkeypatch.setattr("instep.engine.rows.ROWS_LIMIT", 1000)
     with pytest.raises(RunFailed, match="Rows would take"):
         fit_tiny("run")
+    assert fit_tiny("few", "trainer.eval_samples=20").metrics["val/samples"] == 20
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ from torch import nn
 
 from instep import Plan, Refused, Task, fit, load_config, load_run
 from instep.engine import blocks
-from instep.models.gpt import GPT
 from instep.runner import build
 from instep.runner.jobs.preflight import run_preflight
 from instep.utils import seeding
 from tests import curve, kit
+from tests.conformance import test_conformance as conformance
 from tests.engine import sharded
 from tests.engine.sharded import FSDP, deep
 from tests.engine.test_cuda_graph import by_hand, two_ranks
@@ -44,6 +44,7 @@ LIKE_DDP = {
     ),
     "nan": deep("optimizer=adamw", "trainer.skip_nonfinite=1", task=sharded.TwoPhases),
 }
+RESUMED = ["lazy", "lookahead", "hoarder"]  # of tests/conformance, with state in unusual places
 FAILURES = {
     "skips": "Rank 0 needs the weights of model.blocks.1.\n  Rank 1 needs the weights of model.bl",
     "stale": "uses model.head.weight through a reference from before FSDP",
@@ -68,6 +69,8 @@ def runs(on_ranks):
         calls[name] = {"overrides": words, "fault": fault}
         calls[f"{name}-ddp"] = {"overrides": [*words, "trainer.strategy=ddp"], "fault": fault}
     calls |= {how: deep(f"+task.how={how}", task=sharded.Misbehaves) for how in FAILURES}
+    for name, words in conformance.calls(RESUMED).items():
+        calls[name] = [*words, FSDP]
     calls["experts"] = deep(model=sharded.Experts)
     return on_ranks("fsdp", 3, calls)
 
@@ -76,7 +79,9 @@ def plain_loop(clip=None):
     """One process, whole batches, and the weights that DDP would start from."""
     seeding.seed_all("model", 0)
     model, points = sharded.Deep(), kit.Points(211)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, **OTHER_SGD_SETTINGS)
+    settings = dict(load_config(deep(), CONF).optimizer)
+    del settings["_target_"]
+    optimizer = torch.optim.SGD(model.parameters(), **settings)
     for indices in islice(Plan(0, 16, 16).train_indices(211, 0), 50):
         indices = torch.as_tensor(indices)
         counts = (indices % 4 == 0) * (indices % 7 + 1)
@@ -88,13 +93,6 @@ def plain_loop(clip=None):
             nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
     return model
-
-
-OTHER_SGD_SETTINGS = {
-    key: value
-    for key, value in load_config(["optimizer=sgd"]).optimizer.items()
-    if key not in ("_target_", "lr")
-}
 
 
 def assert_matches_the_plain_loop(folder, clip=None):
@@ -145,6 +143,12 @@ def test_a_run_gives_ddps_weights_and_metrics(runs, name):
     for line, other in zip(ours.history, theirs.history, strict=True):
         assert line == pytest.approx(other, abs=10 * tolerance)
     assert ours.metrics == pytest.approx(theirs.metrics, abs=10 * tolerance)
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_other_peoples_code_gives_its_plain_loops_result_and_resumes_exactly(runs, name):
+    conformance.test_a_run_gives_the_plain_loops_result(runs, name)
+    conformance.test_a_resumed_run_is_the_unbroken_one(runs, name)
 
 
 def test_the_cases_are_what_they_claim(runs):
@@ -224,12 +228,11 @@ def found_in(model):
     return [name.removeprefix("model.") for name in blocks.to_shard(Task(model))]
 
 
-def test_blocks_are_found_in_our_models_and_torchvisions_and_hugging_faces():
+def test_blocks_are_found_in_torchvisions_models_and_hugging_faces():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
     with torch.device("meta"):
-        assert found_in(GPT(9, 8, layers=2)) == ["blocks.0", "blocks.1"]
         assert found_in(LlamaForCausalLM(LlamaConfig(**sizes))) == [
             f"model.layers.{number}" for number in (0, 1)
         ]

@@ -18,9 +18,10 @@ from instep import load_run
 from instep.runner.config import schema
 from scripts import key_table
 from tests import ROOT
-from tests.helpers import checkpoint, summary
+from tests.helpers import summary
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def commands(page):
@@ -54,8 +55,19 @@ def test_the_python_page_lists_every_public_name():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [path for top in ("src", "conf", "slurm") for path in (ROOT / top).rglob("*")]
+    texts = (path.read_text() for path in files if path.suffix in (".py", ".yaml", ".sh"))
+    named = {name for text in texts for name in re.findall(r"docs/[\w-]+\.md", text)}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_readmes_commands_work(start, checkout):
@@ -94,15 +106,35 @@ def follow(guide):
     return [name for name, language, _ in blocks if language == "diff"]
 
 
-def test_the_recipes_for_customising_work(start, checkout):
-    guide, no_gpu = ROOT / "docs/customising.md", {"CUDA_VISIBLE_DEVICES": ""}
-    before = start(sys.executable, "src/train.py", "+trainer.clip_value=1").ends(2).output
-    start(sys.executable, "src/train.py", "debug=fast", "run_dir=runs/old", env=no_gpu).ends()
-    edited = follow(guide)
-    assert len(edited) == 3 and all(Path(name).name in before for name in edited)
+def test_the_tutorial_works(start, checkout):
+    """Each run is cut to one epoch. Other tests kill runs and submit them."""
+    guide = ROOT / "docs/tutorial.md"
+    follow(guide)
+    script = re.search(r"```python\n(.*?)```", guide.read_text(), re.S)[1]
+    Path("make_photos.py").write_text(f"import tests\n{script}")  # which finds the package
+    for words in commands(guide):
+        short = ["trainer.max_epochs=1", "logger=none"] if words[1] == "src/train.py" else []
+        output = start(sys.executable, *words[1:], *short, env=NO_GPU).ends().output
+    assert output.count("finished") == 4 and summary("runs/photos")["world_size"] == 2
+    header = Path("runs/predicted/predictions.csv").read_text().splitlines()[0]
+    assert header in guide.read_text()
+
+
+def test_the_recipes_for_your_own_code_work(start, checkout):
+    guide = ROOT / "docs/extending.md"
+    assert follow(guide) == [], "it needs no edit to the engine"
+    dice = random.Random(0)
+    rows = [(dice.uniform(1, 6), dice.uniform(30, 200)) for _ in range(1000)]
+    lines = [f"{rooms},{area},{math.sqrt(area) + rooms}" for rooms, area in rows]
+    Path("houses.csv").write_text("\n".join(["rooms,area,price", *lines]))
     for words in commands(guide):
         quiet = ["logger=none", "trainer.max_epochs=2"] if "data=blobs" in words else []
-        start(sys.executable, *words[1:], *quiet, env=no_gpu).ends()
+        start(sys.executable, *words[1:], *quiet, env=NO_GPU).ends()
+
+    assert summary("runs/houses")["world_size"] == 2
+    assert summary("runs/houses")["metrics"]["test/r2"] > 0.95
+    (predictions,) = Path("runs").glob("*_eval/predictions.csv")
+    assert predictions.read_text().startswith("index,label,prediction\n0,")
 
     lines = load_run("runs/callback").history
     assert [line["step"] for line in lines if 0 < line.get("sparsity/share", 0) < 1] == [2, 4]
@@ -122,7 +154,16 @@ def test_the_recipes_for_customising_work(start, checkout):
         "test",
         "test_noisy",
     }
-    assert checkpoint("runs/kept", "step_00000003.pt")["step"] == 3
+
+
+def test_the_recipe_for_a_key_of_your_own_works(start, checkout):
+    guide = ROOT / "docs/engine.md"
+    before = start(sys.executable, "src/train.py", "+trainer.clip_value=1").ends(2).output
+    start(sys.executable, "src/train.py", "debug=fast", "run_dir=runs/old", env=NO_GPU).ends()
+    edited = follow(guide)
+    assert len(edited) == 3 and all(Path(name).name in before for name in edited)
+    for words in commands(guide):
+        start(sys.executable, *words[1:], env=NO_GPU).ends()
 
     learnt = [load_run(f"runs/{name}").history[-1]["train/loss"] for name in ("old", "clipped")]
     assert learnt[0] < 2 < learnt[1]
@@ -136,22 +177,31 @@ def test_the_recipes_for_ordinary_pytorch_work(start, checkout):
     guide = ROOT / "docs/plain-pytorch.md"
     follow(guide)
     for words in commands(guide):
-        start(sys.executable, *words[1:], env={"CUDA_VISIBLE_DEVICES": ""}).ends()
+        start(sys.executable, *words[1:], env=NO_GPU).ends()
     assert "start to train after step 2" in Path("runs/probe/log.txt").read_text()
     assert "Muon trains 1 of the" in Path("runs/muon/log.txt").read_text()
     assert load_run("runs/steps").history[-1]["train/lr"] == pytest.approx(1e-4)
 
 
-def test_the_guides_example_trains_on_two_ranks_and_predicts(start, checkout):
-    guide = ROOT / "docs/extending.md"
-    assert follow(guide) == [], "it needs no edit to the engine"
-    dice = random.Random(0)
-    rows = [(dice.uniform(1, 6), dice.uniform(30, 200)) for _ in range(1000)]
-    lines = [f"{rooms},{area},{math.sqrt(area) + rooms}" for rooms, area in rows]
-    Path("houses.csv").write_text("\n".join(["rooms,area,price", *lines]))
-    for words in commands(guide):
-        start(sys.executable, *words[1:], env={"CUDA_VISIBLE_DEVICES": ""}).ends()
-    assert summary("runs/houses")["world_size"] == 2
-    assert summary("runs/houses")["metrics"]["test/r2"] > 0.95
-    (predictions,) = Path("runs").glob("*/predictions.csv")
-    assert predictions.read_text().startswith("index,label,prediction\n0,")
+ON_TWO_RANKS = """
+import copy, os, torch, torch.distributed as dist
+from torch.utils.data import default_collate
+from tests import kit
+{step}
+task, points, order = kit.Weighted(kit.Net(plain=True)), kit.Points(9), torch.arange(9)[None]
+alone = copy.deepcopy(task)
+loss = alone.loss(points[order[0]])
+(loss.total / loss.count).backward()
+torch.optim.SGD(alone.parameters(), lr=1).step()
+
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", f"file://{{os.getcwd()}}/store", rank=rank, world_size=2)
+step(task, torch.optim.SGD(task.parameters(), lr=1), points, order, 0, rank, 2)
+dist.barrier()
+torch.testing.assert_close(task.state_dict(), alone.state_dict())
+"""
+
+
+def test_the_step_in_plain_pytorch_gives_one_processs_weights_on_two_ranks(start):
+    step = re.findall(r"```python\n(.*?)```", (ROOT / "docs/engine.md").read_text(), re.S)[0]
+    start(sys.executable, "-c", ON_TWO_RANKS.format(step=step)).ends()

@@ -53,6 +53,18 @@ def test_a_stored_run_of_format_1_with_two_phases_ends_as_its_unbroken_twin_did(
     assert run.history == [pytest.approx(line, rel=1e-5) for line in expected["history"]]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stored_run_with_shards_of_format_2_opens_and_resumes(start, ranks):
+    shutil.copytree(STORED / "format_2", "run")
+    expected = json.loads(Path("run/expected.json").read_text())
+    assert torch.load("run/checkpoints/last.pt", weights_only=True)["format"] == 2
+    sums = {name: w.sum().item() for name, w in load_run("run").model.state_dict().items()}
+    assert sums == pytest.approx(expected["sums"], rel=1e-5)
+    start(*TRAIN, "resume=run", "trainer.max_time=null", f"trainer.gpus={ranks}").ends()
+    assert summary("run")["metrics"] == pytest.approx(expected["metrics"], rel=1e-4)
+    assert load_run("run").history == [pytest.approx(x, rel=1e-4) for x in expected["history"]]
+
+
 def test_a_stored_sweep_of_format_1_grows_and_is_compared(start):
     shutil.copytree(STORED / "format_1_sweep", "sweep")
     before = contents("sweep/optimizer.lr-0.01")

@@ -54,9 +54,10 @@ def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, 
     assert run("git", "status", "--short", cwd="fork") == ""
     with_old_name = run("git", "grep", "-IlE", "instep|Instep|INSTEP", cwd="fork")
     assert with_old_name.split() == ["LICENSE", "README.md"]
+    assert "benchmark" not in Path("fork/Makefile").read_text() + Path("fork/pyproject.toml").read_text()
     assert "class TrainStep:" in Path("fork/src/engine/step.py").read_text()
     assert not re.search(
-        r"gan|gpt|retrieval|shakespeare|sft|pretrain|tokens|hf\.",
+        r"gan|gpt|retrieval|shakespeare|sft|pretrain|tokens|hf\.|benchmark",
         run("git", "ls-files", cwd="fork"),
     )
 
@@ -90,7 +91,7 @@ def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, 
     assert summary("empty/out")["metrics"] == scores_on("test", summary("empty/run")["metrics"])
 
     chosen = "format_1 or test_docs and not slow or public_name"
-    tests = start(
+    tests = start(  # it imports every test module, so none may need what was left out
         sys.executable, "-m", "pytest", "-k", chosen, cwd=tmp_path / "fork", env={"PYTHONPATH": ""}
     )
     assert " passed" in tests.ends().output

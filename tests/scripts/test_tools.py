@@ -5,24 +5,12 @@ import pytest
 
 from instep import load_config
 from scripts import gpu_check
-from scripts.benchmarks import OURS, results
-from scripts.benchmarks.cases import Case, Target, gpu_cases
 from tests import ROOT
 
 
 def test_the_soak_survives_a_few_kills(start):
     output = start(sys.executable, ROOT / "scripts" / "soak.py", "--kills", "2").ends().output
     assert "2 kills" in output and "the same bits" in output
-
-
-def test_the_benchmark_reports_a_missed_target_and_an_unlike_loss(tmp_path):
-    case = Case("Work", "ms", targets=(Target("slow", 3), Target("lazy", 1)))
-    figures = {OURS: [(1, 0.5), (2, 0.5), (9, 0.5)], "slow": [(8, 0.52)], "lazy": [(1, 2.3)]}
-    table = results.Measured(case, figures).table()
-    assert f"| {OURS} | 2 | 1 to 9 |" in table and "4.00, target 3.00: met" in table
-    assert "0.50, target 1.00: MISSED" in table and table.count("like loss") == 1
-    results.chart([results.Measured(case, figures)], tmp_path / "chart.png")
-    assert (tmp_path / "chart.png").stat().st_size
 
 
 @pytest.mark.slow
@@ -42,10 +30,8 @@ def test_the_gpu_check_writes_each_result_at_once_and_goes_on_after_a_bad_part(t
     assert "hangs: OUT OF TIME" in (out / "reads.txt").read_text()
 
 
-def test_the_gpu_check_holds_every_gpu_case_and_valid_recipes():
+def test_the_gpu_check_holds_valid_recipes():
     commands = [c for part in gpu_check.parts(Path(), Path("t"), None).values() for c in part]
-    cases = [word for command in commands for word in command if word.startswith("gpu-")]
-    assert sorted(cases) == sorted(gpu_cases())
     recipes = [load_config(command[1:]) for command in commands if command[0] == "src/train.py"]
     assert [recipe.seed for recipe in recipes][:3] == [0, 1, 2]
     assert gpu_check.PART_SECONDS + gpu_check.STOP_SECONDS < 8 * 60

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from instep import load_run
-from tests import ROOT, curve, language
+from tests import ROOT, curve
 from tests.helpers import assert_same_run, checkpoint, experiments, summary
 
 pytestmark = pytest.mark.xdist_group("fsdp-examples")
@@ -40,7 +40,11 @@ RESUMED = [name for name in ("classify", "gan", "shakespeare", "sft") if name in
 
 @pytest.fixture
 def runs(on_ranks, once):
-    home = language.tiny_model(once).parent
+    home = once("fsdp-files", lambda folder: None)
+    if "sft" in NAMES:
+        from tests import language
+
+        home = language.tiny_model(once).parent
     (home / "tokens").mkdir(exist_ok=True)
     for name, count in (("train", 400), ("val", 90)):
         (torch.arange(count) % 50).numpy().astype("uint16").tofile(home / f"tokens/{name}.bin")
@@ -57,7 +61,9 @@ def runs(on_ranks, once):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_example_ends_as_under_ddp(runs, name):
     assert curve.error_of(runs, name) is None
-    assert "Every rank builds" not in (runs / name / "log.txt").read_text()
+    log = (runs / name / "log.txt").read_text()
+    assert "Every rank builds" not in log
+    assert "FSDP shards 2 blocks" in log or name not in ("shakespeare", "pretrain", "sft")
     ours, theirs = checkpoint(runs / name), checkpoint(runs / f"{name}-ddp")
     assert ours["format"] == 2 and ours.get("left_out") == theirs.get("left_out")
     for part in ("model", "task"):

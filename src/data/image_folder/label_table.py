@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 from ...utils.errors import Refused
 from ...utils.logging.console import warn
 from ..loaders import context
-from .listing import SPLITS, Entry, images_under
+from ..loaders.splitting import SPLITS
+from .listing import Entry, images_under
 
 COLUMNS = {  # in order of preference
     "path": (

@@ -8,16 +8,12 @@ from pathlib import Path
 from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
 from ..loaders import context
+from ..loaders.splitting import SPLITS
 
 EXTENSIONS = (
     ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm",
 )  # fmt: skip
 LITTER = (".", "__MACOSX", "@eaDir")
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,13 @@ from torch.utils.data import Dataset, default_collate
 
 from ...engine.data import Batch, Plan, Split
 from ...utils import seeding
-from .loading import LoadError, load
+from .loading import LoadError, load, load_repeatedly
+from .quick_reading import QuickReader
 from .samples import BatchMaker, size_of, transformed
 
-Part = list[tuple[int, int]]  # of each sample in a batch: its place in the run, and its index
+Part = tuple[int, Sequence[int]]  # a batch: its first sample's place in the run, and the indices
 HOW_TO_SKIP = "If a few samples cannot be read, data.skip_unreadable=N leaves up to N of them out."
+LEAST_QUICK_BATCH = 8  # a smaller one gains nothing from quick_reading.py
 
 
 class IndexedSplit(Split):
@@ -30,25 +32,32 @@ class IndexedSplit(Split):
         self.collate = collate or default_collate
         self.indices = range(len(dataset)) if indices is None else indices
         self.size = len(self.indices)
+        self.quick = QuickReader(dataset, transform)
 
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
         def requests() -> Iterator[list[Part]]:
+            shares = plan.shares()
             for step, batch in enumerate(self.order(plan, start), start):
-                samples = list(enumerate(batch.tolist(), step * plan.batch_size))
-                yield [samples[share] for share in plan.shares()]
+                yield [(step * plan.batch_size + s.start, batch[s].tolist()) for s in shares]
 
-        reader = _Reader(self, ("train", plan.seed), plan)
+        reader = _Reader(self, ("sample", "train", plan.seed), plan)
         return load(reader, requests(), plan, plan.num_workers)
 
     def order(self, plan: Plan, start: int) -> Iterator[np.ndarray]:
         return plan.train_indices(self.size, start, self.weights)
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
-        requests = [[[(i, i) for i in batch]] for batch in plan.eval_indices(self.size)]
-        workers = min(plan.num_workers, len(requests))
-        batches = load(_Reader(self, ("evaluate",), plan), requests, plan, workers)
-        for (batch,), (part,) in zip(batches, requests, strict=True):
-            yield size_of(batch, len(part)), batch
+        wanted = plan.eval_indices(self.size)
+        reader, requests = _Reader(self, ("sample", "evaluate"), plan), [[(r.start, r)] for r in wanted]
+        batches = load_repeatedly(self, reader, requests, plan)
+        for (batch,), indices in zip(batches, wanted, strict=True):
+            yield size_of(batch, len(indices)), batch
+
+    def positions(self, indices: Sequence[int]) -> list[int]:
+        """Where these samples are in the dataset."""
+        if isinstance(self.indices, np.ndarray):
+            return self.indices[indices].tolist()
+        return [int(self.indices[index]) for index in indices]
 
     def sample(self, index: int) -> Any:
         position = int(self.indices[index])
@@ -63,17 +72,33 @@ class IndexedSplit(Split):
 class _Reader(Dataset):
     def __init__(self, split: IndexedSplit, purpose: tuple, plan: Plan) -> None:
         self.split, self.purpose, self.plan = split, purpose, plan
+        self.index = 0
 
     def __getitem__(self, request: list[Part]) -> list[Batch] | LoadError:
-        split, batches, index = self.split, [], 0
         try:
-            for part in request:
-                maker = BatchMaker(split.collate, self.plan.skip_unreadable > 0)
-                for place, index in part:
-                    seeding.seed_all("sample", *self.purpose, place)
-                    maker.add(split.sample, index, split.name)
-                batches.append(maker.batch())
+            return [self._batch(*part) for part in request]
         except Exception as error:
-            where = f"Rank {self.plan.rank}, loading sample {split.indices[index]},"
+            where = f"Rank {self.plan.rank}, loading sample {self.split.indices[self.index]},"
             return LoadError(error, where, advice=HOW_TO_SKIP)
-        return batches
+
+    def _batch(self, first: int, indices: Sequence[int]) -> Batch:
+        split, quick, positions = self.split, self.split.quick, self.split.positions(indices)
+        maker = BatchMaker(split.collate, self.plan.skip_unreadable > 0)
+        can_be_quick = len(positions) >= LEAST_QUICK_BATCH and min(positions) >= 0
+        self.index = indices[-1]  # for the message, should something fail
+        if can_be_quick and quick.is_trusted:
+            maker.samples = quick.read(positions, self.purpose, first) or []
+            if maker.samples:
+                return maker.batch()
+
+        # The slow way. It defines what every sample is, and can name one that fails.
+        for place, index in enumerate(indices, first):
+            self.index = index
+            seeding.seed_all(*self.purpose, place)
+            maker.add(split.sample, index, split.name)
+        is_comparable = can_be_quick and not maker.unreadable
+        expected = quick.digests_to_compare(maker.samples) if is_comparable else []
+        batch = maker.batch()
+        if expected:
+            quick.compare(expected, positions, self.purpose, first)
+        return batch

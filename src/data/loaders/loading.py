@@ -3,10 +3,12 @@
 import multiprocessing.connection
 import os
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,11 @@ from ...utils.torch_private import shut_down_workers
 from .moving import on_device
 
 INLINE_BYTES = 2**19  # a larger tensor travels faster through shared memory
+Batches = Generator[Any, None, None]
+_kept: ContextVar[dict[Hashable, Batches] | None] = ContextVar("kept", default=None)
 
 
-def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -> Iterator[Any]:
+def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -> Batches:
     """What `source` gives for each request, on the plan's device. It does its own batching."""
     loader = DataLoader(
         source,
@@ -48,6 +52,33 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
         for worker in started:  # torch ends a stuck one with SIGTERM, which they do not see
             worker.kill()
             worker.join()
+
+
+@contextmanager
+def keeping_workers() -> Iterator[None]:
+    """Inside, a validation set keeps its workers from one validation to the next."""
+    kept: dict[Hashable, Batches] = {}
+    token = _kept.set(kept)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+        for batches in kept.values():
+            batches.close()
+
+
+def load_repeatedly(owner: Hashable, source: Dataset, requests: Sequence, plan: Plan) -> Batches:
+    """Like `load`, for an `owner` who makes the same requests whenever it has the same plan."""
+    kept, workers = _kept.get(), min(plan.num_workers, len(requests))
+    if kept is None or not workers:
+        yield from load(source, requests, plan, workers)
+        return
+    batches = kept.pop((owner, plan), None) or load(source, cycle(requests), plan, workers)
+    with ExitStack() as if_cut_short:  # then the next pass would begin in the middle
+        if_cut_short.callback(batches.close)
+        yield from islice(batches, len(requests))
+        if_cut_short.pop_all()
+    kept[owner, plan] = batches
 
 
 def _unchanged(item: Any) -> Any:

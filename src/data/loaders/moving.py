@@ -67,9 +67,8 @@ def _map_movable(item: Any, move: Callable[[Any], Any]) -> Any:
     """Applies `move` to tensors, and to all else that has a `to` method, in any container."""
     if isinstance(item, type | np.ndarray):
         return item
-    if callable(
-        getattr(type(item), "to", None)
-    ):  # it knows best: a PackedSequence moves only a part
+    # Its own `to` knows best: a PackedSequence moves only a part of itself.
+    if callable(getattr(type(item), "to", None)):
         return move(item)
     if isinstance(item, tuple | list):
         items = [_map_movable(each, move) for each in item]

@@ -8,6 +8,13 @@ from ...utils import seeding
 from ...utils.errors import Refused
 from . import context
 
+# What people call their splits, in the names of files and folders.
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
 
 def cut(labels: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
     """Positions in `labels`: those that stay, and a `fraction` of each class that is held out."""

@@ -57,7 +57,7 @@ class StreamSplit(Split):
                 yield first_batches
             yield from wanted
         finally:
-            loaded.close()  # type: ignore[attr-defined]
+            loaded.close()
 
     def _endless(self, plan: Plan) -> Iterator[Any]:
         """A stream that runs dry starts again, so no rank ever lacks a batch."""

@@ -10,26 +10,25 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
 
 from ...engine.data import Data
 from ...utils.errors import Refused, first_few, first_line
 from ...utils.logging.console import warn
 from ...utils.rules import Count, Fraction
-from ..datasets import from_datasets
+from ..datasets import NamedRows, from_datasets
+from ..loaders.splitting import SPLITS
 from . import rows
 from .encoding import PLAIN_TEMPLATE, Encoded, encode
 
 IGNORED = -100  # the label of a token that does not count, as in Hugging Face's models
-SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-class Examples(Dataset):
+class Examples(NamedRows):
     """The rows of one file that are short enough."""
 
     def __init__(self, path: Path, tokenizer: Any, max_length: int) -> None:
         self.encoded: list[Encoded] = []
-        self.places: list[str] = []
+        self.row_names = []
         self.has_chats, too_long = False, []
         for row in rows.read(path):
             encoded = encode(row, tokenizer)
@@ -38,7 +37,7 @@ class Examples(Dataset):
                 too_long.append(f"{row.where}: {len(encoded.tokens):,} tokens")
             else:
                 self.encoded.append(encoded)
-                self.places.append(row.where)
+                self.row_names.append(row.where)
         if too_long:
             warn(
                 f"{len(too_long):,} of the {len(too_long) + len(self):,} rows are left out: "
@@ -90,9 +89,6 @@ def pairs(
         test_fraction=test_fraction,
         trained_on=None if trained_on is None else dict(trained_on),
     )
-    split: Any
-    for split in data.splits.values():  # for predictions.csv
-        split.paths = [split.dataset.places[index] for index in split.indices]
     info = {"tokenizer": tokenizer, "tokenizer_revision": revision}
     if needs_template and sets["train"].has_chats:
         info["chat_template"] = PLAIN_TEMPLATE

@@ -19,7 +19,7 @@ from ..data import Batch, NoSamples, Plan
 from ..task import Loss, Task, measure
 from ..weights import with_sparse_gradients
 from . import ParallelLoss, Strategy
-from .loss_module import TINY, LossModule, without_own_backward
+from .loss_module import TINY, LossModule, without_own_backward, zero_gradients
 from .replicas import Replicas
 from .waiting import GradientWait
 
@@ -131,9 +131,8 @@ class DDPLoss(ParallelLoss):
             for weight in self.sparse:
                 _average_sparse_gradient(weight)
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
-        if not gradients:  # no rank had a label: a gradient of zero, on any number of ranks
-            for weight in self.dense:
-                weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        if not gradients:
+            zero_gradients(self.dense)
         count = self.module.counter.grad
         if self.uses_counter and count is not None:
             torch_private.divide_all_(gradients, count.clamp_min(TINY))

@@ -21,7 +21,7 @@ from ..task import Loss, Task
 from . import ParallelLoss, sharding
 from .ddp import DDP
 from .lockstep import Lockstep, Post
-from .loss_module import TINY, LossModule
+from .loss_module import TINY, LossModule, zero_gradients
 from .unit_checks import UnitChecks
 
 COMPARE_EVERY = 50  # steps; how often the values of the weights show whether a loss changes them
@@ -130,9 +130,8 @@ class FSDPLoss(ParallelLoss):
                 dist.all_reduce(tensor, group=distributed.groups.gradients)
 
         gradients = [dtensors.local(w.grad) for w in self.weights if w.grad is not None]
-        if not gradients:  # no rank had a label
-            for weight in self.weights:
-                weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        if not gradients:
+            zero_gradients(self.weights)
         assert count is not None
         torch_private.divide_all_(gradients, count.clamp_min(TINY))
         # From here on, a plain tensor beside a DTensor is one that all ranks have alike.

@@ -66,6 +66,12 @@ class LossModule(nn.Module):
         return sum((weight.sum().real for weight in self.weights), self.counter) * 0
 
 
+def zero_gradients(weights: list[nn.Parameter]) -> None:
+    """For a step in which no rank had a label. It is then the same on any number of ranks."""
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+
+
 def without_own_backward(
     module: nn.Module, batch: Batch, weights: list[nn.Parameter]
 ) -> tuple[Tensor, Metrics]:

@@ -132,9 +132,8 @@ class Slices(Strategy):
             return
         if self.is_watching and distributed.collectives_entered()[0] > self.collectives:
             raise _refusal("The task's own collective sees the ranks. Take it out")
-        if has_after_step(
-            self.task
-        ):  # it may use what the loss has kept of this rank's first slice
+        # `after_step` may use what the loss has kept of this rank's first slice.
+        if has_after_step(self.task):
             self._take_state_of_rank_0(list(self.task.modules()))
         if self.is_watching or self.replicas.weights_drift:
             self.replicas.undo_drift()

@@ -39,7 +39,7 @@ def search(sweep: Sweep, overrides: Sequence[Override], settings: DictConfig) ->
         except Refused as error:
             sweep.failed.append(str(error))
             return worst
-        sweep.register(request, values)
+        sweep.register([(request, values)])
         score = sweep.run_trial(request, f"{next(numbers)}/{sweeper.get('n_trials', '?')}")
         return worst if score is None else score
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from hydra.core.override_parser.types import Override
 from ...utils import signals
 from ...utils.errors import Refused, RunFailed
 from ...utils.logging.console import complain, say
+from ...utils.logging.progress_bar import ProgressBar
 from ...utils.run_folder import RunFolder
 from ..config import checks, hydra_private
 from ..config.composing import Composer, lines, parse
@@ -24,6 +26,8 @@ from ..report import sweep_table
 from . import preparing
 
 TRIAL_LIMIT = 1000
+MANY_TRIALS = 20
+Trial = tuple[Request, dict[str, Any]]  # with the values that set it apart
 
 
 class Sweep:
@@ -54,13 +58,17 @@ class Sweep:
             raise Refused(
                 f"This sweep has over {TRIAL_LIMIT} trials, which is the limit. Split it."
             )
-        trials = {}
-        for number, combination in enumerate(hydra_private.combinations(overrides)):
-            request, values = self.prepare(combination, swept, number)
-            trials[request.config["run_dir"]] = request, values
-        for request, values in trials.values():
-            self.register(request, values)
-        waiting = [request for request, _ in trials.values()]
+        combinations = hydra_private.combinations(overrides)
+        if len(combinations) >= MANY_TRIALS:
+            say(f"Checking all {len(combinations)} trials, before the first one starts.")
+        # The first may start the fork server, whose ranks must not inherit a progress bar.
+        trials = [self.prepare(combinations[0], swept, 0)]
+        with closing(ProgressBar(1, len(combinations))) as bar:
+            for number, combination in enumerate(combinations[1:], 1):
+                trials.append(self.prepare(combination, swept, number))
+                bar.show(len(trials), "trials checked")
+        self.register(trials)
+        waiting = list({request.config["run_dir"]: request for request, _ in trials}.values())
         if waiting[0].config["launcher"]["kind"] == "slurm":
             self._submit(waiting)
             return
@@ -69,12 +77,12 @@ class Sweep:
 
     def prepare(
         self, texts: Sequence[str], swept: Sequence[str], number: int
-    ) -> tuple[Request, dict[str, Any]]:
-        """Checks one trial, and returns it with the values that set it apart."""
+    ) -> Trial:
+        """Checks one trial."""
         overrides = parse(texts)
         values = {o.key_or_group: o.value() for o in overrides if o.get_key_element() in swept}
         try:
-            node = self.composer.compose(overrides, number, self.folder)
+            node = self.composer.for_trial(overrides, number, self.folder)
             node.run_dir = str(self.folder / _name(values))
             if "group" in node.logger and node.logger.group is None:
                 node.logger.group = self.folder.name
@@ -104,10 +112,12 @@ class Sweep:
             self._preflighted.add(set_up)
             run_preflight(config, for_search=self.is_search)
 
-    def register(self, request: Request, values: dict[str, Any]) -> None:
-        sweep_table.note(
-            self.folder, Path(request.config["run_dir"]).name, overrides=values, error=None
-        )
+    def register(self, trials: Sequence[Trial]) -> None:
+        fields = {
+            Path(request.config["run_dir"]).name: {"overrides": values, "error": None}
+            for request, values in trials
+        }
+        sweep_table.note(self.folder, fields)
 
     def run_trial(self, request: Request, label: str) -> float | None:
         """Runs one trial, and returns its best validation score."""
@@ -121,7 +131,7 @@ class Sweep:
         except (Refused, RunFailed) as error:
             complain(f"Error: {error}")
             self.failed.append(folder.path.name)
-            sweep_table.note(self.folder, folder.path.name, error=str(error))
+            sweep_table.note(self.folder, {folder.path.name: {"error": str(error)}})
         signals.raise_if_stopped()  # one that came too late for the trial still ends the sweep
         best = sweep_table.final_best(folder)
         return best["value"] if best else None

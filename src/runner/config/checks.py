@@ -66,8 +66,7 @@ def checked(node: DictConfig) -> Config:
 
 def check_keys(config: Config) -> None:
     keys = schema.KEYS | (schema.EVAL_KEYS if "ckpt" in config else {})
-    # The keys inside these are checked against their targets, or not at all.
-    open_sections = [schema.FREE_SECTION, "callbacks", *schema.TARGET_SECTIONS]
+    open_sections = list(schema.OPEN_SECTIONS)
     if schema.has_own_logger(config):
         open_sections.append("logger")
     flat = flatten(config)
@@ -139,7 +138,7 @@ def _check_logger(config: Config) -> None:
     elif logger.get("kind", "none") not in get_args(schema.KEYS["logger.kind"].annotation):
         raise Refused(
             f"There is no built-in logger named {logger['kind']}. To use your own, set "
-            "logger._target_ in place of logger.kind: see docs/customising.md."
+            "logger._target_ in place of logger.kind: see docs/extending.md."
         )
     elif logger.get("kind") == "tensorboard" and not importlib.util.find_spec("tensorboard"):
         raise Refused("logger=tensorboard needs an extra: pip install '.[tensorboard]'")
@@ -233,7 +232,8 @@ def _check_paths(config: Config) -> None:
         value = data.get(name)
         absent = isinstance(value, str) and value.startswith("/") and not Path(value).exists()
         if absent and not data.get("download"):
-            hint = " To download into a new folder, create it first." if "mirror" in data else ""
+            downloads = "mirror" in data or "cifar10" in str(data.get("_target_"))
+            hint = " To download into a new folder, create it first." if downloads else ""
             raise Refused(f"data.{name} {value} does not exist. Check the path.{hint}")
     resuming = config["resume"] or (config["run_dir"] and RunFolder(config["run_dir"]).saved())
     if config["init_from"] and not resuming and "ckpt" not in config:

@@ -1,12 +1,13 @@
 """Composes a config with Hydra, from conf/ or on top of a stored run, and words its errors."""
 
+import copy
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,12 @@ from .hydra_private import (
 
 
 def parse(overrides: Sequence[str]) -> list[Override]:
+    return [_parse_one(text) for text in overrides]
+
+
+@cache  # a sweep's trials have most overrides in common
+def _parse_one(text: str) -> Override:
     parser = OverridesParser.create()
-    return [_parse_one(parser, text) for text in overrides]
-
-
-def _parse_one(parser: OverridesParser, text: str) -> Override:
     key, equals, value = text.partition("=")
     is_path = key in schema.PATHS and '"' not in value
     try:
@@ -61,6 +63,10 @@ def given(overrides: Sequence[Override], key: str) -> Any:
     return values[-1] if values else None
 
 
+def _is_for_hydra(override: Override) -> bool:
+    return override.key_or_group.partition(".")[0] == "hydra"
+
+
 def lines(overrides: Sequence[Override]) -> list[str]:
     return [str(each.input_line) for each in overrides]
 
@@ -69,6 +75,7 @@ def lines(overrides: Sequence[Override]) -> list[str]:
 class Composer:
     config_dir: str | None = None  # the user's own configs, and modules
     config_name: str = "train"
+    _bases: dict[tuple[str, ...], DictConfig] = field(default_factory=dict, init=False)
 
     @cached_property
     def loader(self) -> ConfigLoader:
@@ -111,10 +118,22 @@ class Composer:
         params = settings.hydra.sweeper.get("params") or {}
         return parse([f"{key}={value}" for key, value in params.items() if key not in own])
 
-    def compose(
-        self, overrides: Sequence[Override], number: int = 0, sweep: Path | None = None
-    ) -> DictConfig:
-        return self.for_job(self.with_hydra(overrides), number, sweep)
+    def compose(self, overrides: Sequence[Override]) -> DictConfig:
+        return self.for_job(self.with_hydra(overrides))
+
+    def for_trial(self, overrides: Sequence[Override], number: int, sweep: Path) -> DictConfig:
+        """Composing is slow, so trials that choose the same options share one base."""
+        groups = [each for each in overrides if self.is_group(each) or _is_for_hydra(each)]
+        values = [each for each in overrides if each not in groups]
+        if (key := tuple(lines(groups))) not in self._bases:
+            self._bases[key] = self.for_job(self.with_hydra(groups), number, sweep)
+        node = copy.deepcopy(self._bases[key])
+        with self._in_plain_words(overrides):
+            apply_overrides(values, node)
+        # Hydra's own section differs from trial to trial, as in ${hydra:job.num}.
+        if "${hydra:" in str(OmegaConf.to_container(node)).replace(configs.RUN_DIR, ""):
+            return self.for_job(self.with_hydra(overrides), number, sweep)
+        return node
 
     def for_job(self, node: DictConfig, number: int = 0, sweep: Path | None = None) -> DictConfig:
         hydra_conventions.fill_in(node.hydra, number, sweep)
@@ -204,7 +223,6 @@ class Composer:
             keys = list(flatten(OmegaConf.to_container(self.compose(groups))))  # type: ignore[arg-type]
         known = dict.fromkeys([*keys, *schema.KEYS, *self.loader.list_groups("")])
         advice = ""
-        extensible = (*schema.TARGET_SECTIONS, schema.FREE_SECTION, "callbacks")
-        if key.partition(".")[0] in extensible or key == "logger._target_":
+        if key.partition(".")[0] in schema.OPEN_SECTIONS or key == "logger._target_":
             advice = f"To add a key that the YAML file lacks, write +{key}=..."
         return unknown_key(key, known, advice)

@@ -21,7 +21,7 @@ WITHOUT_EFFECT: dict[str, tuple[Any, str]] = {
     "job.chdir": (False, f"Write your files to {RUN_DIR}, which is the run's folder."),
     "job.env_set": ({}, "Export these in your shell, or in slurm/multinode.sh."),
     "job.env_copy": ([], "The ranks get all of your variables."),
-    "callbacks": ({}, "Use callbacks.NAME or a logger: see docs/customising.md."),
+    "callbacks": ({}, "Use callbacks.NAME or a logger: see docs/extending.md."),
     "verbose": (False, _OWN_LOGGING),
 }
 USE_OUR_LAUNCHER = (

@@ -119,6 +119,8 @@ TARGET_SECTIONS = ("data", "model", "task", "optimizer", "schedule")  # checked 
 OVERLAYS = ("experiment", "debug", "local", "sweep")  # groups that set keys of other sections
 LENGTHS = ("max_steps", "max_tokens", "max_epochs")  # of `trainer`; the first that is set counts
 FREE_SECTION = "vars"
+# The keys inside these are checked against their targets, or not at all.
+OPEN_SECTIONS = (*TARGET_SECTIONS, FREE_SECTION, "callbacks")
 PATHS = ("run_dir", "resume", "init_from", "ckpt", "data.root", "data.labels")
 
 
@@ -171,6 +173,11 @@ def target_sections(config: Config) -> dict[str, Any]:
     if has_own_logger(config):
         sections["logger"] = config["logger"]
     return sections | {f"callbacks.{name}": each for name, each in callbacks(config).items()}
+
+
+def length_key(config: Config) -> str:
+    """The key of `trainer` that decides how long the run is."""
+    return next(key for key in LENGTHS if config["trainer"].get(key))
 
 
 def has_own_logger(config: Config) -> bool:

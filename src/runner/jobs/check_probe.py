@@ -41,7 +41,8 @@ FIXED: Config = {
     },
 }
 TRAINER = {
-    **dict.fromkeys(["compile", "sync_batchnorm", "find_unused_parameters", "overfit"], False),
+    **dict.fromkeys(["compile", "recompute", "sync_batchnorm"], False),
+    **dict.fromkeys(["find_unused_parameters", "overfit"], False),
     **dict.fromkeys(["clip_norm", "eval_samples", "slices"]),
     "strategy": "ddp",
     **{"precision": "fp32", "accumulate": 1, "skip_nonfinite": 0, "val_every": STEPS // 2},

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...data.identity import sharding
@@ -24,6 +23,7 @@ from ...utils.logging.folder import Folder
 from ...utils.run_folder import FORMAT, RunFolder
 from .. import build
 from .. import config as configs
+from ..hollow import BUILDING
 from . import held_out, messages
 from .job import Job
 from .preflight import Trial
@@ -55,10 +55,10 @@ class EvalJob(Job):
         folder = RunFolder(run_dir)
         check_output(folder)
         self.folder = folder
-        with activity.slow("building the data and the model"):
+        with activity.slow(BUILDING):
             saved = checkpoint_file.read(Path(config["ckpt"]), verify=False)  # done before launch
             name, split, others = held_out.choose(config, saved)
-            sharding.check({name: split}, build.plan(config, torch.device("cpu")))
+            sharding.check({name: split}, build.plan(config, build.CPU))
             task = self._restored_task(saved)
         if len(set(distributed.all_gather_object(saved["step"]))) > 1:
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
@@ -99,7 +99,7 @@ class EvalJob(Job):
         return str(folder.path)
 
     def _restored_task(self, saved: Mapping[str, Any]) -> Task:
-        with activity.slow("building the data and the model"):
+        with activity.slow(BUILDING):
             return build.restored_task(saved, self.config, saved["data"]["info"], self.device)
 
     def _write(self, folder: RunFolder, scores: Scores, step: int) -> None:

@@ -77,7 +77,7 @@ def _allowed_changes(run: Path, stored: Config, config: Config) -> Changes:
     changes = {key: pair for key, pair in changes.items() if key not in ("run_dir", "resume")}
     if fixed := with_rule(changes, OnResume.REFUSED):
         raise another_experiment(run, fixed)
-    length = next(key for key in schema.LENGTHS if config["trainer"].get(key))
+    length = schema.length_key(config)
     changed = [key for key in schema.LENGTHS if f"trainer.{key}" in changes]
     if changed and schema.LENGTHS.index(changed[0]) > schema.LENGTHS.index(length):
         raise Refused(

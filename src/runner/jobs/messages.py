@@ -93,8 +93,7 @@ def reason(config: Config, status: str, decision: StopDecision | None) -> str:
             f"Stopped early: {stop['monitor']} has not improved in {stop['patience']} validations."
         )
     if decision is None:
-        limit = next(key for key in schema.LENGTHS if config["trainer"].get(key))
-        return f"Finished: reached trainer.{limit}."
+        return f"Finished: reached trainer.{schema.length_key(config)}."
     cause = signal.Signals(decision.signal).name if decision.signal else "trainer.max_time"
     return f"Interrupted by {cause}, and saved."
 

@@ -11,8 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ...engine import precision, python_state, weights
 from ...engine.data import Data, Split, is_sharded, test_splits, validation_splits, what_is_left
 from ...engine.evaluation import Evaluator, sort_outputs
@@ -151,7 +149,7 @@ def run_preflight(config: Config, *, for_search: bool = False) -> None:
             return
         on_cpu = config | {"trainer": config["trainer"] | {"cuda_graph": False, "compile": False}}
         with muted():
-            built = build.components(on_cpu, data, torch.device("cpu"), saved=None)
+            built = build.components(on_cpu, data, build.CPU, saved=None)
         trial = Trial(config, built.task, built.validator.evaluator)
         trial.evaluator.plan = replace(trial.plan, eval_samples=trial.plan.eval_batch_size)
         with suppress(RunFailed):  # `score` may need more than one batch

@@ -40,9 +40,8 @@ class Records:
         """Locks rank 0's folder, unless the run in it is done. A new run begins at once."""
         jobs = [job for job in distributed.all_gather_object(self.request.job) if job]
         self.job_ids = [job["id"] for job in jobs]
-        if known := [
-            job["folder"] for job in jobs if job["folder"]
-        ]:  # rank 0 may be new to the job
+        # Rank 0 may be new to the job, so any rank that knows the folder counts.
+        if known := [job["folder"] for job in jobs if job["folder"]]:
             self.folder = RunFolder(Path(known[0]).resolve())
 
         def lock() -> tuple[str, ExistingRun]:

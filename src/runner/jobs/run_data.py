@@ -14,8 +14,9 @@ from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
 from ...utils.rules import OnResume
 from .. import build
+from ..build import CPU
 from ..config import Config
-from ..stored_data import CPU, Saved, in_place, look, sizes
+from ..stored_data import Saved, in_place, look, sizes
 from .existing_run import Changes, another_experiment, with_rule
 
 

@@ -32,7 +32,10 @@ class RunLock:
         if self.folder.record in self.found or self.folder.saved():
             return
         for path in self.folder.own_paths() - self.found:
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
         self.remove_folder()
 
 

@@ -14,14 +14,7 @@ from ...utils import activity, distributed
 from ...utils.logging.logger import Loggers
 from ..build import Components
 
-PARTS = (
-    "data",
-    "validation",
-    "saving",
-    "waiting",
-    "logging",
-)  # entries of `activity.current.seconds`
-
+PARTS = ("data", "validation", "saving", "waiting", "logging")  # of `activity.current.seconds`
 Readings = tuple[int, np.ndarray]  # a step, and a row from `_read` for each rank
 # TFLOP/s in 16 bits, without sparsity, from the makers' data sheets. The first match counts.
 PEAKS = {

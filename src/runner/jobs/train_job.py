@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from ...data.loaders.loading import keeping_workers
 from ...engine import frozen_weights, kernels, loop, precision, weights
 from ...engine.checkpoints import Checkpoints, best, read_on_all_ranks
 from ...engine.data import Data, test_splits
@@ -22,6 +23,7 @@ from ...utils.run_folder import DONE, LAST, RunFolder
 from .. import build
 from ..build import Components
 from ..config import schema
+from ..hollow import BUILDING
 from . import messages, resuming, run_data
 from .existing_run import ExistingRun
 from .job import Job
@@ -72,7 +74,7 @@ class TrainJob(Job):
 
         found = distributed.on_rank_zero("reading checkpoints", survey)
         saved = read_on_all_ranks(found.newest, timeout) if found.newest else None
-        with activity.slow("building the data and the model"):
+        with activity.slow(BUILDING):
             if saved:
                 data, about_data = run_data.to_resume(config, saved, existing.changes)
             else:
@@ -80,7 +82,7 @@ class TrainJob(Job):
             data = build.for_training(config, data)
 
         def make() -> Components:
-            with activity.slow("building the data and the model"):
+            with activity.slow(BUILDING):
                 made = build.components(config, data, self.device, saved)
             kernels.settle_fp32(self.device)
             return made
@@ -127,7 +129,7 @@ class TrainJob(Job):
             gc.collect()
             return found
 
-        return distributed.on_rank_zero("building the data and the model", build_and_hash)
+        return distributed.on_rank_zero(BUILDING, build_and_hash)
 
     def _train(
         self, records: Records, built: Components, checkpoints: Checkpoints, deadline: float
@@ -138,7 +140,7 @@ class TrainJob(Job):
         speedometer = Speedometer(built, loggers)
         stop_sync = StopSync(state.step, deadline, checkpoints.config.interval)
         source = built.data.splits["train"].train_batches(built.plan, state.step)
-        with closing(observed(source, state, speedometer, traces)) as batches:
+        with closing(observed(source, state, speedometer, traces)) as batches, keeping_workers():
             try:
                 decision = loop.train(
                     self.trainer,
@@ -180,14 +182,16 @@ class TrainJob(Job):
                 return None
             return weights.short_hash(checkpoint_file.read(last, verify=False))
 
+        further = dict(timings)
+        if skipped.steps or skipped.samples:
+            further["skipped"] = skipped.listed()
         records.close(
             status=status,
             reason=messages.reason(self.config, status, decision),
             best=best(built.state),
             metrics=metrics,
             weights_hash=distributed.on_rank_zero("hashing the weights", hash_weights),
-            **timings,
-            **{"skipped": skipped.listed()} if skipped.steps or skipped.samples else {},
+            **further,
         )
         if decision and decision.signal:
             raise Interrupted(decision.signal)

@@ -67,7 +67,7 @@ class ForkServer:
         if not (first and here and (several or sweep)) or trainer["device"] == "cuda":
             return
         missing = {k: v for k, v in agent.variables(several).items() if k not in os.environ}
-        if sys.platform != "linux" or (missing and "torch" in sys.modules):
+        if missing and "torch" in sys.modules:
             return  # torch reads these variables when it is imported
         os.environ.update(missing)
         try:

@@ -26,6 +26,7 @@ from .agent import variables
 from .exchange import Exchange, opened
 from .fork_server import ForkedAgent, ForkServer
 from .rank import exit_seconds
+from .rendezvous import SHORTEST_WAIT
 from .watchdog import STOP_SECONDS
 
 POLL_SECONDS = 0.02
@@ -95,7 +96,7 @@ def _launch_options(config: Config, cpu: bool) -> dict[str, Any]:
         "max_nodes": trainer["nodes"],
         "nproc_per_node": trainer["gpus"],
         # Forked ranks share one import of torch. CUDA does not survive a fork.
-        "start_method": "fork" if cpu and sys.platform == "linux" else "spawn",
+        "start_method": "fork" if cpu else "spawn",
     }
     if trainer["nodes"] == 1:
         return options | {
@@ -109,10 +110,11 @@ def _launch_options(config: Config, cpu: bool) -> dict[str, Any]:
             f"On {nodes} nodes, set launcher.address to node 0's address, and "
             f"launcher.node_rank to this node's number, from 0 to {nodes - 1}."
         )
+    wait = max(seconds(trainer["timeout"]), SHORTEST_WAIT)
     return options | {
         "rdzv_backend": "static",
         "rdzv_endpoint": f"{launcher['address']}:{launcher['port']}",
-        "rdzv_configs": {"rank": node_rank, "timeout": int(max(seconds(trainer["timeout"]), 20))},
+        "rdzv_configs": {"rank": node_rank, "timeout": int(wait)},
     }
 
 

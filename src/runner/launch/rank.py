@@ -37,7 +37,7 @@ def run(
     request: Request,
     rank_info: RankInfo | None,
     report: Conclude,
-    launchers_signal: Callable[[], int] = int,
+    launchers_signal: Callable[[], int] = lambda: 0,
 ) -> str | None:
     """Does the job in this process. Every rank gets the same folder, or raises the same failure."""
     activity.reset()

@@ -20,8 +20,7 @@ def is_due(config: Config, failed_steps: list[int]) -> bool:
     if not limit or summary.get("status") in DONE:
         return False
     # If every rank was killed, none could say where. The run's last sign of life stands in.
-    logged = [line["step"] for line in folder.history()]
-    step = summary.get("failed_at") or max([summary.get("step", 0), *logged])
+    step = summary.get("failed_at") or folder.last_step()
     verdict = ""
     if step in failed_steps:
         verdict = f"It has failed twice at step {step}, so it is not started again."

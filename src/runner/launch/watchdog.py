@@ -257,9 +257,8 @@ class Watchdog:
             while left < self.world_size and time.monotonic() < deadline:
                 time.sleep(0.05)
                 left = self.store.add("left", 0)
-            time.sleep(
-                0.1 if self.rank == 0 and self.world_size > 1 else 0
-            )  # the store may live in this process
+            if self.rank == 0 and self.world_size > 1:  # the store may live in this process
+                time.sleep(0.1)
         self.heartbeat.close()
         return failure
 

@@ -29,12 +29,11 @@ def compare(paths: Sequence[Path], picture: Path, width: float) -> str:
     rows = [["run", *titles, "status", "step", "best at", *metrics, "weights"]]
     for name, run in runs.items():
         values = [configs.shown(settings[name][k]) if k in settings[name] else "" for k in keys]
-        step = max([run.read_summary().get("step", 0), *(line["step"] for line in run.history())])
-        best = run.read_summary().get("best") or {}
+        step, best = run.last_step(), run.read_summary().get("best") or {}
         cells = [number(scores[name][key]) if key in scores[name] else "" for key in metrics]
         cells.append(run.read_summary().get("weights_hash") or "")
         rows.append([name, *values, status_of(run), str(step), str(best.get("step", "")), *cells])
-    curves.draw({name: run.history() for name, run in runs.items()}, picture)
+    curves.draw({name: curves.lines_to_draw(run) for name, run in runs.items()}, picture)
     table, turned = aligned(rows), aligned(list(zip(*rows, strict=True)))
     return table if _width(table) <= width else min(table, turned, key=_width)
 

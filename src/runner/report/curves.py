@@ -5,18 +5,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...utils import metrics_file
 from ...utils.metric_names import is_validation, split_of
 from ...utils.run_folder import RunFolder
 
 PANEL_LIMIT = 9
 LEGEND_LIMIT = 20
+POINT_LIMIT = 10_000  # on one curve
 LINE_STYLES = ("-", "--", ":", "-.")
 _DULL = ("step", "samples", "lr", "grad_norm")
 
 
 def draw_run(folder: RunFolder) -> None:
     best = folder.read_summary().get("best")
-    draw({"": folder.history()}, folder.curves, best and best["step"])
+    draw({"": lines_to_draw(folder)}, folder.curves, best and best["step"])
+
+
+def lines_to_draw(folder: RunFolder) -> list[dict[str, Any]]:
+    return metrics_file.thinned(folder.metrics, POINT_LIMIT)
 
 
 def draw(

@@ -62,23 +62,19 @@ class Run:
     @cached_property
     def model(self) -> "nn.Module":
         """The best checkpoint's model, on the CPU and in eval mode."""
-        import torch
-
         from ...engine import weights
         from ...utils import seeding
         from .. import build
 
-        saved, cpu = self._checkpoint(), torch.device("cpu")
+        saved = self._checkpoint()
         with seeding.preserved():
             config = saved["config"] | {"run_dir": str(self.folder)}
-            task = build.task_for(saved, config, saved["data"]["info"], cpu)
+            task = build.task_for(saved, config, saved["data"]["info"], build.CPU)
         weights.restore(task, saved)
         return task.trained_model().eval()
 
     def batches(self, split: str = "test") -> Iterator["Batch"]:
         """A split's batches as the model sees them, on the CPU and in dataset order."""
-        import torch
-
         from ...engine.data import what_is_left
         from ...utils import distributed, seeding
         from .. import build, stored_data
@@ -88,7 +84,7 @@ class Run:
             splits = stored_data.with_own_splits(config, self._checkpoint()).data.splits
             if split not in splits:
                 raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
-            plan = replace(build.single_process_plan(config, torch.device("cpu")), num_workers=0)
+            plan = replace(build.single_process_plan(config, build.CPU), num_workers=0)
             batches = (
                 what_is_left(batch) for size, batch in splits[split].eval_batches(plan) if size
             )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...utils import metrics_file
 from ...utils.metric_names import is_validation
 from ...utils.run_folder import RunFolder
 
@@ -17,7 +18,6 @@ def scores_of(folder: RunFolder) -> dict[str, Any]:
     summary = folder.read_summary()
     scores = summary.get("metrics")
     if not scores and summary.get("best"):
-        by_step = {line["step"]: line for line in folder.history()}
-        line = by_step.get(summary["best"]["step"], {})
+        line = metrics_file.at_step(folder.metrics, summary["best"]["step"])
         scores = {key: value for key, value in line.items() if is_validation(key)}
     return {key: value for key, value in (scores or {}).items() if not key.endswith("/samples")}

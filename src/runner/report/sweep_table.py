@@ -24,9 +24,10 @@ def trials(sweep: Path) -> dict[str, dict[str, Any]]:
     return record["trials"]
 
 
-def note(sweep: Path, name: str, **fields: Any) -> None:
+def note(sweep: Path, fields_by_trial: dict[str, dict[str, Any]]) -> None:
     known = trials(sweep)
-    known[name] = known.get(name, {}) | fields
+    for name, fields in fields_by_trial.items():
+        known[name] = known.get(name, {}) | fields
     sweep.mkdir(parents=True, exist_ok=True)
     files.write_text(sweep / RECORD, files.to_json({"format": FORMAT, "trials": known}, indent=2))
 

@@ -4,14 +4,17 @@ import re
 import signal
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from instep import load_run
+from instep.runner.config import checks
+from instep.runner.config.composing import Composer, parse
 from tests import ROOT, kit
-from tests.helpers import TINY, TRAIN, assert_same_run, contents, fit_tiny, summary
+from tests.helpers import TINY, TRAIN, assert_same_run, contents, fit_tiny, read_terminal, summary
 
 pytestmark = pytest.mark.slow
 
@@ -151,3 +154,36 @@ def test_compare_reads_live_and_killed_runs(start, tiny):
         summary("done")["status"] == "finished"
         and "neither a run" in start(*COMPARE, "nowhere").ends(2).output
     )
+
+
+def test_trials_that_share_a_base_are_what_hydra_composes_for_each(monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "from-outside")
+    composer, sweep = Composer(), Path("sweep")
+    trials = [
+        ["model=mlp", "model.hidden=3", "+optimizer.eps=0.1", "~data.augment"],
+        ["model.hidden=4", "model=mlp", "logger.project=mine", "+vars.x=1", "seed=${vars.x}"],
+        ["model=mlp"],
+        ["model=mlp", "seed=${hydra:job.num}", "logger.name=${hydra:job.override_dirname}"],
+        ["model=mlp", "logger.name=${hydra:runtime.output_dir}", "optimizer={lr:0.5}"],
+        ["+early_stop=loss", "early_stop.patience=9", "callbacks=[histograms]"],
+    ]
+    for number, words in enumerate(trials):
+        ours = checks.checked(composer.for_trial(parse(words), number, sweep))
+        whole = composer.for_job(Composer().with_hydra(parse(words)), number, sweep)
+        assert ours == checks.checked(whole)
+
+
+def test_a_large_sweep_shows_its_progress_and_starts_nothing_if_the_last_trial_is_wrong(start):
+    ours, theirs = os.openpty()
+    on_terminal = f"import os, runpy, sys; os.dup2(os.open({os.ttyname(theirs)!r}, os.O_WRONLY), 1)"
+    words = [TRAIN[1], "-m", *TINY, "run_dir=sweep", "optimizer.lr=1,2,-1", "seed=range(10)"]
+    script = f"{on_terminal}; sys.argv = {words}; sys.path.insert(0, {str(ROOT / 'src')!r})"
+    command = start(sys.executable, "-c", f"{script}; runpy.run_path(sys.argv[0], None, '__main__')")
+    with ThreadPoolExecutor(1) as pool:
+        shown = pool.submit(read_terminal, ours)
+        try:
+            assert "In the trial optimizer.lr=-1" in command.ends(2).output
+        finally:
+            os.close(theirs)
+    assert b"Checking all 30 trials" in shown.result() and b"20/30" in shown.result()
+    assert not Path("sweep").exists()

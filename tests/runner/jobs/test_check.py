@@ -16,7 +16,8 @@ def verdicts(output):
 
 
 def test_the_check_passes_and_leaves_nothing(start):
-    output = start(*TRAIN, *CHECK).ends().output
+    for_the_users_model = ["trainer.recompute=true", "trainer.strategy=fsdp"]
+    output = start(*TRAIN, *CHECK, *for_the_users_model).ends().output
     assert re.findall(r"rank (\d)  host \S+  device cpu", output) == ["0", "1", "2"]
     assert verdicts(output) == ["pass"] * 6 + ["skip"] and re.search(r"[\d.]+ GB/s", output)
     assert not Path("runs").exists()

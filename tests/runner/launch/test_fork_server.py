@@ -8,8 +8,6 @@ import pytest
 
 from tests.helpers import TINY, TRAIN, assert_same_run
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks the ranks")
-
 MODULE = """
 import os
 from tests import kit
