@@ -164,7 +164,9 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
             )
     for figure in ("resume", "resume-memory", "compare", "compare-memory"):
         title, unit = f"A long metrics.jsonl: {figure}", "MB" if "memory" in figure else "s"
-        cases[f"long-{figure}"] = Case(title, unit, measure_all=partial(_figure, _long_runs, figure))
+        cases[f"long-{figure}"] = Case(
+            title, unit, measure_all=partial(_figure, _long_runs, figure)
+        )
     peers = Target("Lightning", 1), Target(processes.BARE_SCRIPT, 1 / 1.3)
     for ranks in (1, 2):
         names = OURS, *(target.peer for target in peers[:ranks])
@@ -214,7 +216,9 @@ def gpu_cases() -> dict[str, Case]:
                 OURS: partial(ours, epoch),
                 f"{OURS}, with a validation and a save": partial(ours, epoch, validate=True),
                 "hand-written loop": partial(captured, epoch),
-                "Lightning, with loader workers": partial(lightning, replace(epoch, workers=workers)),
+                "Lightning, with loader workers": partial(
+                    lightning, replace(epoch, workers=workers)
+                ),
             },
             (Target("hand-written loop", 1 / 1.2),),
         ),

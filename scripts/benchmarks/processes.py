@@ -71,7 +71,10 @@ def first_step(name: str, ranks: int) -> Result:
 
 def sweep_check(rates: int, seeds: int) -> Result:
     """Seconds from the command to the start of its first trial."""
-    swept = [f"optimizer.lr={','.join(f'{n + 1}e-4' for n in range(rates))}", f"seed=range({seeds})"]
+    swept = [
+        f"optimizer.lr={','.join(f'{n + 1}e-4' for n in range(rates))}",
+        f"seed=range({seeds})",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         process = _start([*TRAIN, "-m", *swept], folder)

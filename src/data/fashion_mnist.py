@@ -71,10 +71,8 @@ def sample(
 
 def locate(root: str | None, mirror: str = MIRROR) -> Path:
     """The folder with the four archives, which are downloaded if they are missing."""
-    if root:
-        folder = Path(root)
-    else:
-        folder = DEBIAN if DEBIAN.exists() else cache_folder("fashion_mnist")
+    usual = DEBIAN if DEBIAN.exists() else cache_folder("fashion_mnist")
+    folder = Path(root or usual)
     if (folder / "FashionMNIST" / "raw").is_dir():  # where torchvision puts them
         folder = folder / "FashionMNIST" / "raw"
     if not all((folder / name).exists() for name in ARCHIVES):

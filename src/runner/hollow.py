@@ -30,7 +30,7 @@ def without_values() -> Iterator[None]:
     """Inside, each new weight goes to the meta device. Buffers and all else are built as usual."""
     stand_ins = WeakIdKeyDictionary()  # so that tied weights stay tied
 
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         if type(weight) is not nn.Parameter or weight.is_meta:
             return None
         if weight not in stand_ins:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-
 from ..data import identity
 from ..data.identity.source import Match
 from ..data.loaders.peeking import peek

@@ -54,7 +54,10 @@ def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, 
     assert run("git", "status", "--short", cwd="fork") == ""
     with_old_name = run("git", "grep", "-IlE", "instep|Instep|INSTEP", cwd="fork")
     assert with_old_name.split() == ["LICENSE", "README.md"]
-    assert "benchmark" not in Path("fork/Makefile").read_text() + Path("fork/pyproject.toml").read_text()
+    assert (
+        "benchmark"
+        not in Path("fork/Makefile").read_text() + Path("fork/pyproject.toml").read_text()
+    )
     assert "class TrainStep:" in Path("fork/src/engine/step.py").read_text()
     assert not re.search(
         r"gan|gpt|retrieval|shakespeare|sft|pretrain|tokens|hf\.|benchmark",

@@ -48,7 +48,10 @@ class IndexedSplit(Split):
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         wanted = plan.eval_indices(self.size)
-        reader, requests = _Reader(self, ("sample", "evaluate"), plan), [[(r.start, r)] for r in wanted]
+        reader, requests = (
+            _Reader(self, ("sample", "evaluate"), plan),
+            [[(r.start, r)] for r in wanted],
+        )
         batches = load_repeatedly(self, reader, requests, plan)
         for (batch,), indices in zip(batches, wanted, strict=True):
             yield size_of(batch, len(indices)), batch

@@ -65,7 +65,9 @@ class QuickReader:
         """Of samples that were read the slow way. Take them before `collate` can change any."""
         return [] if self.has_differed else list(map(digest, samples[: self.left_to_compare]))
 
-    def compare(self, expected: list[str], positions: list[int], purpose: tuple, first: int) -> None:
+    def compare(
+        self, expected: list[str], positions: list[int], purpose: tuple, first: int
+    ) -> None:
         """A dataset may use a seed without drawing, as with `torch.initial_seed()`. And a
         `__getitems__` may pad its samples to one length. Such a dataset is read the slow way.
         """

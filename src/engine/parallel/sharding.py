@@ -34,7 +34,8 @@ class Root(nn.Module):
 
 def units(task: Task) -> Iterator[tuple[str, nn.Module, Places]]:
     """The blocks, and last the root, each with the weights that are gathered for it."""
-    places, taken = places_of(task), set()
+    places = places_of(task)
+    taken: set[nn.Parameter] = set()
     for name, module in [*blocks.to_shard(task).items(), ("", Root(task))]:
         inside = set(module.modules()) - taken
         taken |= inside
@@ -145,7 +146,7 @@ def _mesh(device: torch.device, ranks: int) -> DeviceMesh:
     if ranks not in groups.meshes:
         table = torch.arange(world_size, dtype=torch.int).view(-1, ranks)
         backend = dist.get_backend(groups.gradients)
-        own = [
+        own: list = [
             dist.new_subgroups_by_enumeration(each.tolist(), distributed.NEVER, backend)[0]
             for each in (table.T, table)
         ]

@@ -140,7 +140,7 @@ class _Absent(Deferred, nn.Parameter):
         return self.supply.get(self.number)
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return self.detach()  # unlike the real `data`, this lets a change be seen
 
     @data.setter

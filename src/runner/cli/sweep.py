@@ -75,9 +75,7 @@ class Sweep:
         for number, request in enumerate(waiting, 1):
             self.run_trial(request, f"{number}/{len(waiting)}")
 
-    def prepare(
-        self, texts: Sequence[str], swept: Sequence[str], number: int
-    ) -> Trial:
+    def prepare(self, texts: Sequence[str], swept: Sequence[str], number: int) -> Trial:
         """Checks one trial."""
         overrides = parse(texts)
         values = {o.key_or_group: o.value() for o in overrides if o.get_key_element() in swept}

@@ -5,6 +5,7 @@ import importlib.util
 import re
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import get_args
 
@@ -124,7 +125,7 @@ def _check_callbacks(config: Config) -> None:
             raise Refused(f"{key} needs another name: {name}/ is for the metrics of a split.")
         if "every" not in section:
             raise Refused(f"{key} does not say how often it runs. Set +{key}.every=STEPS.")
-        values.check(f"{key}.every", section["every"], Count)
+        values.Rule(Count).check(f"{key}.every", section["every"])
 
 
 def _check_logger(config: Config) -> None:
@@ -158,13 +159,18 @@ def _check_wandb_labels(logger: Config) -> None:
             raise Refused(f"logger.tags has {tag}, but W&B takes at most 64 characters in a tag.")
 
 
+@cache  # a sweep checks every key for each trial
+def _rule_for(name: str) -> values.Rule:
+    return values.Rule((schema.KEYS | schema.EVAL_KEYS)[name].annotation)
+
+
 def _check_values(config: Config) -> None:
     flat = flatten(config)
     for name, key in (schema.KEYS | schema.EVAL_KEYS).items():
         if name.startswith("logger.") and schema.has_own_logger(config):
             continue
         if name in flat:
-            values.check(name, flat[name], key.annotation)
+            _rule_for(name).check(name, flat[name])
         elif key.required:
             raise missing_key(name)
     for name, value in flat.items():

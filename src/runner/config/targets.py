@@ -39,7 +39,7 @@ def _check_section(key: str, section: Config) -> None:
         ours = SCHEDULER_KEYS
     for name, value in section.items():
         if ours == SCHEDULER_KEYS and name == "warmup_steps":
-            values.check(f"{key}.{name}", value, Index)
+            values.Rule(Index).check(f"{key}.{name}", value)
         if name in HYDRA_KEYS or name in ours:
             continue
         if name in named:
@@ -76,7 +76,7 @@ def _check_argument(key: str, name: str, value: Any, annotation: Any) -> None:
         return
     # Libraries often accept more than their `Literal` lists, so that is left to the target.
     if values.describe(annotation, choices=False):
-        values.check(f"{key}.{name}", value, annotation)
+        values.Rule(annotation).check(f"{key}.{name}", value)
 
 
 def _find(key: str, path: Any) -> Any:

@@ -18,16 +18,19 @@ _PLAIN = {
 }
 
 
-def check(key: str, value: Any, annotation: Any) -> None:
-    wanted = describe(annotation)
-    try:
-        # Strict, so that "3" is no number. Other types, such as tuples, have to be converted.
-        TypeAdapter(annotation).validate_python(value, strict=wanted is not None)
-    except ValidationError as error:
-        given = repr(value) if isinstance(value, str) else shown(value)
-        if wanted is None:
-            raise Refused(f"{key} cannot be {given}. {error.errors()[0]['msg']}.") from None
-        raise Refused(f"{key} must be {wanted}, not {given}.") from None
+class Rule:
+    def __init__(self, annotation: Any) -> None:
+        self.wanted, self.adapter = describe(annotation), TypeAdapter(annotation)
+
+    def check(self, key: str, value: Any) -> None:
+        try:
+            # Strict, so that "3" is no number. Other types, such as tuples, have to be converted.
+            self.adapter.validate_python(value, strict=self.wanted is not None)
+        except ValidationError as error:
+            given = repr(value) if isinstance(value, str) else shown(value)
+            if self.wanted is None:
+                raise Refused(f"{key} cannot be {given}. {error.errors()[0]['msg']}.") from None
+            raise Refused(f"{key} must be {self.wanted}, not {given}.") from None
 
 
 def describe(annotation: Any, *, choices: bool = True) -> str | None:

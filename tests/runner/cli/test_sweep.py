@@ -178,7 +178,9 @@ def test_a_large_sweep_shows_its_progress_and_starts_nothing_if_the_last_trial_i
     on_terminal = f"import os, runpy, sys; os.dup2(os.open({os.ttyname(theirs)!r}, os.O_WRONLY), 1)"
     words = [TRAIN[1], "-m", *TINY, "run_dir=sweep", "optimizer.lr=1,2,-1", "seed=range(10)"]
     script = f"{on_terminal}; sys.argv = {words}; sys.path.insert(0, {str(ROOT / 'src')!r})"
-    command = start(sys.executable, "-c", f"{script}; runpy.run_path(sys.argv[0], None, '__main__')")
+    command = start(
+        sys.executable, "-c", f"{script}; runpy.run_path(sys.argv[0], None, '__main__')"
+    )
     with ThreadPoolExecutor(1) as pool:
         shown = pool.submit(read_terminal, ours)
         try:

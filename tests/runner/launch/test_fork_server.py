@@ -1,10 +1,7 @@
 """CPU ranks are forked from the command, after it has imported torch and before it has more."""
 
 import re
-import sys
 from pathlib import Path
-
-import pytest
 
 from tests.helpers import TINY, TRAIN, assert_same_run
 
