@@ -43,7 +43,16 @@ from ..utils.logging.tensorboard import TensorBoard
 from ..utils.logging.wandb import Wandb
 from ..utils.run_folder import find_checkpoint
 from . import hollow
-from .config import PLAN_KEYS, SCHEDULER_KEYS, Config, as_node, resolve, schema, with_run_dir
+from .config import (
+    PLAN_KEYS,
+    SCHEDULER_KEYS,
+    Config,
+    as_node,
+    hydra_private,
+    resolve,
+    schema,
+    with_run_dir,
+)
 
 CPU = torch.device("cpu")
 EVAL_BATCH_LIMIT = 128  # by default; a global batch may not fit on one GPU
@@ -383,6 +392,9 @@ def _bound(
 ) -> Callable[[], Any]:
     """A section's target, ready to call. Arguments that it leaves open come from `facts`."""
     target = _partial(section)
+    target.keywords.update(
+        {k: hydra_private.as_plain_partial(v) for k, v in target.keywords.items()}
+    )
     signature = inspect.signature(target)
     known = {k: v for k, v in facts.items() if k in signature.parameters and section.get(k) is None}
     try:

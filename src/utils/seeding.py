@@ -14,19 +14,15 @@ class HostGenerator(NamedTuple):
     """One of the CPU's global generators."""
 
     seed: Callable[[int], object]
-    state: Callable[[], object]  # changes whenever something draws from it
-
-
-def _numpy_state() -> tuple:
-    _, keys, *rest = np.random.get_state()
-    return np.asarray(keys).tobytes(), *rest
+    draw: Callable[[], float]
 
 
 HOST_GENERATORS = (
-    HostGenerator(random.seed, random.getstate),
-    HostGenerator(lambda seed: np.random.seed(seed % 2**32), _numpy_state),
+    HostGenerator(random.seed, random.random),
+    HostGenerator(lambda seed: np.random.seed(seed % 2**32), np.random.random_sample),
     HostGenerator(
-        torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()
+        torch.default_generator.manual_seed,
+        lambda: torch.rand((), dtype=torch.float64, device="cpu").item(),
     ),
 )
 
@@ -66,4 +62,10 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
 
 def host_state() -> tuple:
     """Changes whenever something draws from one of the CPU's generators."""
-    return tuple(each.state() for each in HOST_GENERATORS)
+    _, keys, *rest = np.random.get_state()
+    return (
+        random.getstate(),
+        np.asarray(keys).tobytes(),
+        *rest,
+        torch.get_rng_state().numpy().tobytes(),
+    )

@@ -60,6 +60,8 @@ class IndexedSplit(Split):
         """Where these samples are in the dataset."""
         if isinstance(self.indices, np.ndarray):
             return self.indices[indices].tolist()
+        if isinstance(self.indices, range) and self.indices == range(self.size):
+            return list(indices)
         return [int(self.indices[index]) for index in indices]
 
     def sample(self, index: int) -> Any:

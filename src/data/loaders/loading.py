@@ -29,6 +29,9 @@ _kept: ContextVar[dict[Hashable, Batches] | None] = ContextVar("kept", default=N
 
 def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -> Batches:
     """What `source` gives for each request, on the plan's device. It does its own batching."""
+    if requests is not None and not workers and plan.device.type == "cpu":  # nothing to pin either
+        yield from (_raise_if_failed(source[request]) for request in requests)
+        return
     loader = DataLoader(
         source,
         batch_size=None,

@@ -15,6 +15,15 @@ from .samples import transformed
 COMPARED_SAMPLES = 32
 
 
+def _has_moved(generator: seeding.HostGenerator, seed: int) -> bool:
+    """Since it got this seed. Leaves it seeded, as `collate` would find it after the slow way."""
+    drawn = generator.draw()  # quicker than a copy of its state
+    generator.seed(seed)
+    expected = generator.draw()
+    generator.seed(seed)
+    return drawn != expected
+
+
 class QuickReader:
     def __init__(self, dataset: Any, transform: Callable | None) -> None:
         self.dataset, self.transform = dataset, transform
@@ -28,18 +37,17 @@ class QuickReader:
 
     def read(self, positions: list[int], purpose: tuple, first: int) -> list[Any] | None:
         """`first` is the first sample's place in the run. None, if anything goes wrong."""
+        last_seed = seeding.derive(*purpose, first + len(positions) - 1)
         while True:
-            # This leaves the unseeded generators as `collate` would find them after the slow way.
-            seeding.seed_all(*purpose, first + len(positions) - 1)
-            before = [generator.state() for generator in self.unseeded]
+            for generator in self.unseeded:
+                generator.seed(last_seed)
             try:
                 samples = self._read_once(positions, purpose, first)
             except Exception:
                 if signals.stop.has_cut_short:  # the watchdog is ending a read that hangs
                     raise
                 return None
-            pairs = zip(self.unseeded, before, strict=True)
-            moved = [generator for generator, state in pairs if generator.state() != state]
+            moved = [generator for generator in self.unseeded if _has_moved(generator, last_seed)]
             if not moved:
                 return samples if type(samples) is list and len(samples) == len(positions) else None
             self.seeded += moved

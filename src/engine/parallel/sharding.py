@@ -35,7 +35,7 @@ class Root(nn.Module):
 def units(task: Task) -> Iterator[tuple[str, nn.Module, Places]]:
     """The blocks, and last the root, each with the weights that are gathered for it."""
     places = places_of(task)
-    taken: set[nn.Parameter] = set()
+    taken: set[nn.Module] = set()
     for name, module in [*blocks.to_shard(task).items(), ("", Root(task))]:
         inside = set(module.modules()) - taken
         taken |= inside

@@ -4,6 +4,7 @@ Its public `compose` and `main` allow only one config folder and one job for eac
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl as ConfigLoader
@@ -34,6 +35,15 @@ def use_hydra_section_of(node: DictConfig) -> None:
     """${hydra:...} reads a global, and another config may have been composed in the meantime."""
     if "_hydra_section" in vars(node):
         HydraConfig.instance().cfg = vars(node)["_hydra_section"]
+
+
+def as_plain_partial(value: Any) -> Any:
+    """Hydra has checked the target of a `_partial_` when it made it. It would check it again in
+    every call, which takes longer than reading a sample.
+    """
+    if isinstance(value, partial) and type(value).__module__.startswith("hydra."):
+        return partial(value.func, *value.args, **value.keywords)
+    return value
 
 
 def combinations(overrides: Sequence[Override]) -> list[list[str]]:
