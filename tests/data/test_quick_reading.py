@@ -4,16 +4,19 @@ import hashlib
 import multiprocessing
 import os
 import random
+from functools import partial
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
+from hydra.utils import instantiate
 from torch.utils.data import Dataset, Subset
 
 from instep import Plan
 from instep.data.loaders.indexed import IndexedSplit
 from instep.data.loaders.loading import keeping_workers
+from instep.runner.config import hydra_private
 from tests import kit
 from tests.helpers import assert_same_run, fit_tiny, read_notes
 
@@ -149,6 +152,13 @@ def test_only_the_generators_in_use_are_seeded():
     split = IndexedSplit(DATASETS["numpy"], collate=mixes)
     list(split.eval_batches(Plan(0, 1, 40)))
     assert split.quick.is_trusted and len(split.quick.seeded) == 1
+
+
+def test_a_partial_from_the_config_costs_no_more_than_a_plain_one():
+    collate = {"_target_": "torch.stack", "_partial_": True, "dim": 1}
+    section = {"_target_": "builtins.dict", "collate": collate}
+    made = hydra_private.as_plain_partial(instantiate(section)["collate"])
+    assert type(made) is partial and made([torch.zeros(3)] * 2).shape == (3, 2)
 
 
 class NotesItsWorker(kit.Points):

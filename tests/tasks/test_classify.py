@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from instep import Refused, evaluate, fit, load_config
 from instep.data.fashion_mnist import CLASSES
+from instep.models.torchvision_model import TorchvisionModel
 from instep.tasks.class_scores import confusion_table, macro_f1
 from tests.helpers import checkpoint, scores_on
 from tests.tasks.examples import assert_resumes_and_evaluates, on_three_ranks
@@ -111,6 +112,21 @@ def test_parameter_groups_scale_the_backbones_rate():
     torch.testing.assert_close(
         gentle["body.bias"], start["body.bias"].lerp(full["body.bias"], 0.1), rtol=0, atol=1e-7
     )
+
+
+@pytest.mark.slow
+def test_a_restored_googlenet_treats_its_input_as_the_pretrained_one_did(monkeypatch, tmp_path):
+    from torchvision import models
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))  # so that torchvision finds these weights
+    cached = tmp_path / "hub/checkpoints" / Path(models.GoogLeNet_Weights.DEFAULT.url).name
+    cached.parent.mkdir(parents=True)
+    torch.save(models.googlenet(init_weights=False).state_dict(), cached)
+    trained = TorchvisionModel("googlenet", 3, "DEFAULT").eval()
+    restored = TorchvisionModel("googlenet", 3, "DEFAULT", restoring=True).eval()
+    restored.load_state_dict(trained.state_dict())
+    images = torch.rand(2, 3, 64, 64)
+    assert torch.equal(restored(images), trained(images))
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from instep import Refused, evaluate, fit, load_config, load_run
 from instep.data.text import text
 from instep.models.gpt import GPT
+from instep.tasks.language_model import LanguageModel
 from tests import ROOT
 from tests.helpers import checkpoint, largest_gap
 from tests.tasks.examples import SHORT, assert_resumes_and_evaluates, on_three_ranks
@@ -41,6 +42,15 @@ def test_the_gpt_cannot_see_ahead():
     tokens[1, 5] = 1
     first, second = model(tokens)
     assert torch.equal(first[:5], second[:5]) and not torch.equal(first[6], second[6])
+
+
+@pytest.mark.parametrize("ignored", [-1, -100])
+def test_negative_targets_do_not_count(ignored):
+    task = LanguageModel(torch.nn.Embedding(3, 3), "abc", context=3)
+    tokens = torch.tensor([[0, 1, 2]])
+    loss = task.loss((tokens, torch.tensor([[1, ignored, 0]])))
+    expected = F.cross_entropy(task.model(tokens)[0, ::2], torch.tensor([1, 0]))
+    assert (loss.total / loss.count).item() == pytest.approx(expected.item())
 
 
 def test_a_text_is_mapped_and_reads_the_same_from_windows():

@@ -244,6 +244,14 @@ def test_rows_that_are_too_long_are_counted(model, capsys):
     assert "1 of the 5 rows are left out" in warning and "long.jsonl, line 4" in warning
 
 
+def test_a_file_named_dev_is_the_validation_set_and_its_rows_keep_their_places(model):
+    Path("sets").mkdir()
+    language.write_lines("sets/train.jsonl", language.rows(6))
+    language.write_lines("sets/Dev.jsonl", language.rows(2))
+    val = pairs("sets", str(model)).splits["val"]
+    assert [Path(place).name for place in val.paths] == ["Dev.jsonl, line 1", "Dev.jsonl, line 2"]
+
+
 def test_every_kind_of_file_gives_the_same_rows():
     import pyarrow.parquet
 
