@@ -131,7 +131,6 @@ class Evaluator:
             if any(stopped):
                 return None
             metrics = {f"{name}/{key}": value for key, value in share.sums.all_reduce().items()}
-            metrics[f"{name}/samples"] = sum(samples)
             with activity.slow("gathering rows"):
                 columns, places = rows.in_dataset_order(distributed.gather_object(share.pieces))
 
@@ -147,7 +146,9 @@ class Evaluator:
                 ):
                     numbers, own_media = numbers_and_media(task.score(columns), name, "score()")
                     media.update(own_media)
-                    return numbers
+                    count = f"{name}/samples"  # unless the task uses that name itself
+                    is_free = count not in metrics and count not in media
+                    return ({count: sum(samples)} if is_free else {}) | numbers
                 return None
 
             if (scored := distributed.on_rank_zero("scoring", score)) is None:

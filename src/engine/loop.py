@@ -69,7 +69,8 @@ def train(
             if scores is not None:
                 state.skipped.add([], scores.unreadable)
                 state.record(scores.metrics)  # decides on early stopping and the best checkpoint
-                scored = scores.metrics | scores.media
+                scored = scores.metrics
+                loggers.log(step, scores.media)
             decision = stop_sync.agree(step)
 
         # Log, once all of the step's values are there. All ranks reduce, and rank 0 writes.

@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from hypothesis import given
@@ -16,6 +17,7 @@ from instep import (
     Logger,
     Refused,
     RunFailed,
+    Sum,
     Table,
     Text,
     evaluate,
@@ -43,6 +45,38 @@ class Showing(kit.Scripted):
             "table": table,
             "spread": Histogram(torch.tensor([0, 1, 1, 64, torch.nan])),
         }
+
+
+class Sampling(kit.Scripted):
+    """Names its pictures as the count of samples and the loss are named."""
+
+    def score(self, rows):
+        return dict.fromkeys(["samples", "loss"], Image(torch.tensor([[[0, 1, 200]]]).byte()))
+
+
+class CountingOwnSamples(kit.Scripted):
+    def evaluate(self, batch):
+        return super().evaluate(batch) | {"samples": Sum(0)}
+
+
+def test_a_picture_may_have_any_name_and_takes_no_number_away():
+    run = fit_tiny("run", f"task._target_={__name__}.Sampling")
+    lines = [line for line in run.history if "val/loss" in line]
+    assert lines and not any("val/samples" in line for line in lines)
+    for name in ("samples", "loss"):
+        picture = PIL.Image.open(f"run/media/val_{name}_{lines[0]['step']:08d}.png")
+        assert [picture.getpixel((x, 0))[0] for x in range(3)] == [0, 1, 200]
+
+
+def test_a_tasks_own_value_for_samples_is_kept():
+    run = fit_tiny("run", f"task._target_={__name__}.CountingOwnSamples")
+    assert {line["val/samples"] for line in run.history if "val/loss" in line} == {0}
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 8, 8), (8, 8, 3)])
+def test_a_picture_of_another_shape_is_named_where_it_is_made(shape):
+    with pytest.raises(ValueError, match="channels, height, width"):
+        Image(torch.zeros(shape))
 
 
 def offline_records(path):

@@ -1,5 +1,6 @@
 """What `Task.score` and `Callback.on_step` may return besides numbers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +14,22 @@ BINS = 64
 
 @dataclass(frozen=True)
 class Image:
-    """A picture of shape (channels, height, width), with values from 0 to 1."""
+    """A picture of shape (channels, height, width), with values from 0 to 1, or bytes."""
 
     pixels: Tensor
 
+    def __post_init__(self) -> None:
+        if math.prod(self.pixels.shape[:-2]) not in (1, 3) or self.pixels.ndim > 3:
+            raise ValueError(
+                "Image takes one picture of shape (channels, height, width), with 1 or 3 channels, "
+                f"not {tuple(self.pixels.shape)}. For a batch, use torchvision.utils.make_grid."
+            )
+
     def as_rgb(self) -> np.ndarray:
         """The picture as bytes, of shape (height, width, 3)."""
-        scaled = self.pixels.detach().float().clamp(0, 1).mul(255).round().byte()
+        scaled = self.pixels.detach()
+        if scaled.dtype != torch.uint8 or scaled.max() <= 1:  # bytes of 0 and 1 are a mask
+            scaled = scaled.float().clamp(0, 1).mul(255).round().byte()
         return scaled.expand(3, -1, -1).permute(1, 2, 0).contiguous().cpu().numpy()
 
 

@@ -29,7 +29,7 @@ class Terminal(BuiltInLogger):
             start = f"step {step}/{self.total}  {self.losses}"
             for split in splits:  # a line for each validation set
                 scores = {k: v for k, v in values.items() if split_of(k) == split}
-                del scores[f"{split}/samples"]
+                scores.pop(f"{split}/samples", None)
                 say(f"{start}  {_listed(scores)}")
                 start = " " * len(start)
         elif not self.bar.is_visible and time.monotonic() - self.last_line >= LINE_SECONDS:
