@@ -1,6 +1,5 @@
 """`model=hf`: a causal language model from Hugging Face, with or without LoRA."""
 
-import logging
 import warnings
 from pathlib import Path
 from typing import Any, Literal
@@ -89,10 +88,8 @@ def _with_lora(model: Any, settings: dict[str, Any], revision: str | None) -> nn
 
 
 def _quieten() -> None:
-    """Every rank would draw a bar for the weights, and log each request to the hub."""
+    """Every rank would draw a bar for the weights."""
     from huggingface_hub.utils import enable_progress_bars
 
     transformers.logging.disable_progress_bar()
     enable_progress_bars()  # those of downloads
-    for client in ("httpx", "httpx2"):
-        logging.getLogger(client).setLevel(logging.WARNING)

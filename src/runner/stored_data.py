@@ -63,7 +63,7 @@ def with_own_splits(config: Config, saved: Saved) -> Compared:
         say("This is the run's data, so it is cut as in the run.")
         with muted():
             data = build.data(config | {"data": config["data"] | cut}, about, evaluating=True)
-    _check_classes(about["info"], data.info)
+    _check_fit(about["info"], data.info, shapes_vary=bool(config["data"].get("collate")))
 
     record = about.get("samples") or _record_of_old_run(config, saved)
     if not record:
@@ -89,8 +89,9 @@ def _record_of_old_run(config: Config, saved: Saved) -> identity.Record | None:
     return look(config, make)
 
 
-def _check_classes(trained: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for fact in ("input_shape", "classes", "vocabulary", "tokenizer_hash"):
+def _check_fit(trained: Mapping[str, Any], given: Mapping[str, Any], shapes_vary: bool) -> None:
+    shape = [] if shapes_vary else ["input_shape"]  # it is only the first sample's
+    for fact in (*shape, "classes", "vocabulary", "tokenizer_hash"):
         if fact in trained and fact in given and _listed(trained[fact]) != _listed(given[fact]):
             raise Refused(
                 f"This data does not fit the checkpoint: its {fact} is {str(given[fact])[:200]}, "

@@ -6,6 +6,7 @@ and gets reported, instead of pairing up with one of ours: torch's default group
 """
 
 import gc
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -134,6 +135,11 @@ def all_gather_object(value: T) -> list[T]:
         with activity.timed("waiting"):
             dist.all_gather_object(values, value, _control())
     return values
+
+
+def hosts() -> list[str]:
+    """The name of every rank's machine, in rank order."""
+    return all_gather_object(socket.gethostname())
 
 
 def start_all_gather(numbers: list[float]) -> Callable[[], list[list[float]]]:

@@ -137,6 +137,9 @@ def test_the_export_opens_and_gives_the_runs_scores_and_answers(model, lora):
         model, *lora, "trainer.max_steps=40", "trainer.val_every=20", "data.val_fraction=0.3"
     )
     opened = AutoModelForCausalLM.from_pretrained(run.folder / "export").eval()
+    Path("usual").touch()
+    modes = {path.stat().st_mode for path in (run.folder / "export").iterdir()}
+    assert modes == {Path("usual").stat().st_mode}
     tokenizer, rows = (
         AutoTokenizer.from_pretrained(run.folder / "export"),
         evaluate(run).predictions,

@@ -27,6 +27,7 @@ class Talks(Regress):
         if self.steps_done == 2:
             log.info("logged on %d", kit.rank())
             log.debug("too detailed")
+            logging.getLogger("matplotlib.font_manager").info("too detailed")
             print("10%\r50%", end="", file=sys.stderr)
             print(f"\r100% WANDB_API_KEY={KEY}", file=sys.stderr)
 

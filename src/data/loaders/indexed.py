@@ -14,6 +14,7 @@ from .samples import BatchMaker, size_of, transformed
 
 Part = tuple[int, Sequence[int]]  # a batch: its first sample's place in the run, and the indices
 HOW_TO_SKIP = "If a few samples cannot be read, data.skip_unreadable=N leaves up to N of them out."
+HOW_TO_COLLATE = "If samples differ in size, data.collate must pad them, or keep them in lists."
 LEAST_QUICK_BATCH = 8  # a smaller one gains nothing from quick_reading.py
 
 
@@ -77,12 +78,15 @@ class IndexedSplit(Split):
 class _Reader(Dataset):
     def __init__(self, split: IndexedSplit, purpose: tuple, plan: Plan) -> None:
         self.split, self.purpose, self.plan = split, purpose, plan
-        self.index = 0
+        self.index: int | None = None  # of the sample that is being read
 
     def __getitem__(self, request: list[Part]) -> list[Batch] | LoadError:
         try:
             return [self._batch(*part) for part in request]
         except Exception as error:
+            if self.index is None:
+                where = f"Rank {self.plan.rank}, joining samples into a batch,"
+                return LoadError(error, where, advice=HOW_TO_COLLATE)
             where = f"Rank {self.plan.rank}, loading sample {self.split.indices[self.index]},"
             return LoadError(error, where, advice=HOW_TO_SKIP)
 
@@ -90,7 +94,6 @@ class _Reader(Dataset):
         split, quick, positions = self.split, self.split.quick, self.split.positions(indices)
         maker = BatchMaker(split.collate, self.plan.skip_unreadable > 0)
         can_be_quick = len(positions) >= LEAST_QUICK_BATCH and min(positions) >= 0
-        self.index = indices[-1]  # for the message, should something fail
         if can_be_quick and quick.is_trusted:
             maker.samples = quick.read(positions, self.purpose, first) or []
             if maker.samples:
@@ -101,6 +104,7 @@ class _Reader(Dataset):
             self.index = index
             seeding.seed_all(*self.purpose, place)
             maker.add(split.sample, index, split.name)
+        self.index = None
         is_comparable = can_be_quick and not maker.unreadable
         expected = quick.digests_to_compare(maker.samples) if is_comparable else []
         batch = maker.batch()

@@ -1,6 +1,5 @@
 """`data=pairs`: prompts with their answers, or chats, as tokens for `experiment=sft`."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -109,8 +108,6 @@ def _files(root: Path) -> dict[str, Path]:
 
 
 def _load_tokenizer(name: str, revision: str | None) -> Any:
-    for client in ("httpx", "httpx2"):  # or each request to the hub is logged
-        logging.getLogger(client).setLevel(logging.WARNING)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
     except (OSError, ValueError) as error:

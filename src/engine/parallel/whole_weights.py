@@ -59,7 +59,7 @@ def room(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return 0.8 * (torch.cuda.mem_get_info(device)[0] + cached)
-    neighbours = distributed.all_gather_object(socket.gethostname()).count(socket.gethostname())
+    neighbours = distributed.hosts().count(socket.gethostname())
     return 0.3 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / neighbours
 
 

@@ -19,7 +19,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from ...utils.errors import Refused, did_you_mean, first_line
@@ -67,6 +67,12 @@ def _is_for_hydra(override: Override) -> bool:
     return override.key_or_group.partition(".")[0] == "hydra"
 
 
+def _turning_early_stop_off(overrides: Sequence[Override]) -> list[Override]:
+    """Hydra would look for the group's option, but an experiment may just have set the keys."""
+    last = [each for each in overrides if each.key_or_group == "early_stop"][-1:]
+    return [each for each in last if each.is_delete() or each.value() is None]
+
+
 def lines(overrides: Sequence[Override]) -> list[str]:
     return [str(each.input_line) for each in overrides]
 
@@ -103,8 +109,13 @@ class Composer:
                 raise Refused(f"{each.key_or_group} has no effect here. Set run_dir instead.")
             if each.key_or_group == "hydra/launcher" and "slurm" in str(each.value()):
                 raise Refused(hydra_conventions.USE_OUR_LAUNCHER)
+        off = _turning_early_stop_off(overrides)
         with self._in_plain_words(overrides):
-            node = self.loader.load_configuration(self.config_name, lines(overrides), mode)
+            others = lines([each for each in overrides if each not in off])
+            node = self.loader.load_configuration(self.config_name, others, mode)
+        if off:
+            with open_dict(node):
+                node.pop("early_stop", None)
         project = os.environ.get("WANDB_PROJECT")
         if project and given(overrides, "logger.project") is None:
             with suppress(OmegaConfBaseException):  # another logger
@@ -166,7 +177,7 @@ class Composer:
         node = OmegaConf.create(defaults)
         node.merge_with(OmegaConf.to_container(configs.as_node(stored)))
         for each in groups:
-            if each.is_delete():
+            if each.is_delete() or each.value() is None:
                 node.pop(each.key_or_group, None)
             elif each.key_or_group in chosen:
                 node[each.key_or_group] = chosen[each.key_or_group]

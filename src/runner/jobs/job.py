@@ -1,6 +1,5 @@
 """What training, evaluating and checking have in common."""
 
-import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,7 +32,7 @@ class Job:
         """Tidies up after `failure`, perhaps from another thread. It may hold no collective."""
 
     def describe_ranks(self) -> str:
-        hosts = Counter(distributed.all_gather_object(socket.gethostname()))
+        hosts = Counter(distributed.hosts())
         count = hosts.total()
         kind = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         spread = f", {len(hosts)} hosts" if len(hosts) > 1 else ""

@@ -1,7 +1,6 @@
 """Locking a run folder for all ranks, and leaving no trace of a run that was refused."""
 
 import shutil
-import socket
 import uuid
 from pathlib import Path
 
@@ -50,7 +49,7 @@ def check_shared(folder: RunFolder, timeout: float) -> None:
 
     mark = distributed.on_rank_zero("marking the run folder", leave_mark)
     blind = save_barrier(mark, b"", min(timeout, VISIBLE_SECONDS))
-    hosts = distributed.all_gather_object(socket.gethostname())
+    hosts = distributed.hosts()
     if blind:
         raise Refused(
             f"Ranks {blind} on {', '.join(sorted({hosts[rank] for rank in blind}))} cannot see "

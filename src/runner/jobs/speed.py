@@ -2,7 +2,6 @@
 
 import re
 import resource
-import socket
 import time
 from typing import Any
 
@@ -51,7 +50,7 @@ class Speedometer:
         self.peak_flops = None  # of one card
         if plan.device.type == "cuda" and precision.name(built.trainer, plan.device) != "fp32":
             self.peak_flops = peak_flops(torch.cuda.get_device_name(plan.device))
-        self.hosts = distributed.all_gather_object(socket.gethostname())
+        self.hosts = distributed.hosts()
         activity.current.seconds.clear()
         if plan.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(plan.device)

@@ -239,6 +239,8 @@ def _export(task: Task, folder: RunFolder) -> None:
     if any(unfinished.iterdir()):
         folder.export.mkdir(exist_ok=True)
         for path in unfinished.iterdir():
+            if path.is_file():  # safetensors would let only the owner read it
+                path.chmod(unfinished.stat().st_mode & 0o666)
             shutil.rmtree(folder.export / path.name, ignore_errors=True)
             path.replace(folder.export / path.name)
         say(f"The best model is exported to {short(folder.export)}")

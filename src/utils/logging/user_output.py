@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from .console import console, show, write_to_log
 
 FORMAT = "%(levelname)s %(name)s: %(message)s"
+CHATTY = ("httpx", "httpx2", "matplotlib")  # they would log each request, and each search for fonts
 
 
 class Tee:
@@ -81,6 +82,9 @@ def captured() -> Iterator[None]:
         if root.level == logging.WARNING and not has_own_set_up:
             root.setLevel(logging.INFO)  # as under Hydra
             undo.callback(root.setLevel, logging.WARNING)
+            for library in map(logging.getLogger, CHATTY):
+                undo.callback(library.setLevel, library.level)
+                library.setLevel(library.level or logging.WARNING)
         ours = _Handler()
         ours.setFormatter(logging.Formatter(FORMAT))
         if root.handlers:
