@@ -146,7 +146,9 @@ class TrainStep:
         self.steps_done = steps_done
         self.strategy.begin_step(steps_done)  # seeds dropout and other noise
         run = self.graph or self.run_eagerly
-        for metrics in run(batches):
+        with self.strategy.around_step():
+            logged = run(batches)
+        for metrics in logged:
             self.metrics.add(steps_done + 1, metrics)
         self.strategy.after_step()
         self.checks.after_step(steps_done + 1)

@@ -12,12 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 _OF_TORCH = frozenset(vars(nn.Module()))
+_OF_RNN = _OF_TORCH | {"_flat_weights", "_flat_weight_refs"}  # only its parameters again
 BatchNormBase = nn.modules.batchnorm._NormBase
+SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_
 
 
 def divide_all_(tensors: list[Tensor], divisor: Tensor) -> None:
@@ -77,7 +81,8 @@ def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
 
 def own_values(module: nn.Module) -> dict[str, Any]:
     """Its buffers and attributes, without parameters, submodules and hooks."""
-    return {name: value for name, value in attributes(module).items() if name not in _OF_TORCH}
+    left_out = _OF_RNN if isinstance(module, nn.RNNBase) else _OF_TORCH
+    return {name: value for name, value in attributes(module).items() if name not in left_out}
 
 
 def times_changed(tensor: Tensor) -> int:
@@ -98,11 +103,19 @@ def loss_scale_state(scaler: torch.GradScaler, device: torch.device) -> list[Ten
     return [tensor for tensor in (scaler._scale, scaler._growth_tracker) if tensor is not None]
 
 
-def let_dtensors_mix(allowed: bool) -> None:
-    """torch's `implicit_replication`, as a switch."""
-    from torch.distributed.tensor import DTensor
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors that a call of one of torch's operators changes."""
+    listed = operator._schema.arguments
+    given = dict(zip((each.name for each in listed), args, strict=False)) | kwargs
+    return tree_leaves([given.get(each.name) for each in listed if _is_written(each)])
 
-    DTensor._op_dispatcher._allow_implicit_replication = allowed
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and argument.alias_info.is_write
+
+
+def shards_share_memory(first: Any, second: Any) -> bool:
+    return first._local_tensor.untyped_storage() is second._local_tensor.untyped_storage()
 
 
 def is_in_backward_pass() -> bool:

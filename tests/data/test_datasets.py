@@ -17,13 +17,14 @@ from instep import (
     RunFailed,
     Split,
     Task,
+    evaluate,
     fit,
     load_config,
 )
 from instep.data.datasets import from_datasets
 from instep.data.loaders import loading, splitting, tensors
 from instep.data.loaders.images import ShiftAndFlip
-from tests import kit
+from tests import curve, kit
 from tests.helpers import CONF, assert_same_run, fit_tiny, read_notes, samples_by_step, summary
 
 labels = st.lists(st.integers(0, 4), min_size=5, max_size=80).map(np.array)
@@ -156,6 +157,31 @@ def test_a_workers_error_shows_the_users_frames(inject):
     first, *_, last, _ = str(failure.value).splitlines()
     assert (first, last) == ("Rank 0, loading sample 77, failed:", "KeyError: 'no such sample'")
     assert "kit.py" in str(failure.value)
+
+
+class Ragged(curve.Curve):
+    def __init__(self, size, seed=0):
+        super().__init__(size, seed)
+        self.seed = seed
+
+    def __getitem__(self, index):
+        inputs, targets = super().__getitem__(index)
+        return inputs.expand(1 + (index + self.seed) % 3, 4), targets
+
+
+def pooled(samples):
+    return torch.utils.data.default_collate([(rows.mean(0), target) for rows, target in samples])
+
+
+def test_samples_of_unequal_sizes_are_not_blamed_for_a_failed_collate():
+    with pytest.raises(RunFailed, match=r"(?s)joining samples.*data\.collate must pad"):
+        curve.train(data=Ragged)
+
+
+def test_with_a_collate_new_data_may_begin_with_a_sample_of_another_size():
+    run = curve.train(data=Ragged, collate=pooled)
+    scores = evaluate(run, overrides=["++data.train.seed=7", "++data.val.seed=8"]).metrics
+    assert any(name.endswith("/loss") for name in scores)
 
 
 def as_dict(samples):

@@ -144,6 +144,8 @@ class Misbehaves(kit.Scripted):
                 logits = logits + self.kept[0].sum()
             case "clamps":
                 model.head.weight.data.clamp_(-0.01, 0.01)
+            case "rebinds":
+                model.head.weight.data = model.head.weight.data.clone()
             case "reaches in":
                 logits = logits + model.blocks[0].up(points[:, :7])[:, :3]
             case "penalty":
@@ -153,6 +155,48 @@ class Misbehaves(kit.Scripted):
             case "autograd":
                 torch.autograd.grad(logits.sum(), points, create_graph=True)
         return Mean.of(F.cross_entropy(logits, batch[1], reduction="none"))
+
+
+class WritesToShards(kit.Weighted):
+    def __init__(self, model, how):
+        super().__init__(model)
+        self.how = how
+
+    def after_step(self):
+        weight = self.model.head.weight
+        match self.how if self.steps_done == 7 else None:
+            case "assigns data":
+                weight.data = weight.data * 0.5
+            case "zeroes a row":
+                weight[0].zero_()
+            case "sets a row":
+                weight.data[1] = 0
+            case "scales rows":
+                weight[:2].detach()[:, 1:].mul_(0.5)
+            case "harmless":
+                weight[:, 2:].mul_(weight[0].sum())
+                weight.data.t().clamp_(-0.2, 0.2)
+
+
+class Recurrent(nn.Module):
+    """Its first weight is a scalar, and its biases are marked."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+        self.lstm, self.head = nn.LSTM(2, 5, batch_first=True), nn.Linear(5, 3)
+        self.head.bias.is_frozen = True
+
+    def forward(self, points):
+        self.lstm.flatten_parameters()
+        with torch.autocast("cpu", enabled=False):  # a CPU has no LSTM in fp16
+            states, _ = self.lstm(points.view(-1, 4, 2))
+        return self.head(states[:, -1]) * self.temperature
+
+
+class ReadsMarks(kit.Weighted):
+    def phases(self):
+        return [Phase([w for w in self.parameters() if not getattr(w, "is_frozen", False)])]
 
 
 class Experts(nn.Module):

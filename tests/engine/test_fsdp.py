@@ -37,6 +37,9 @@ LIKE_DDP = {
     "fp16": deep("trainer.precision=fp16", "trainer.clip_norm=0.5"),
     "bf16": deep("trainer.precision=bf16"),
     "batch_norm": ["experiment=tiny", "trainer.max_steps=10", "optimizer=sgd", FSDP],
+    "recurrent": deep(task=sharded.ReadsMarks, model=sharded.Recurrent),
+    "scalar_first": deep("trainer.precision=fp16", "optimizer=adamw", model=sharded.Recurrent),
+    "writes": deep("+task.how=harmless", task=sharded.WritesToShards),
     "whole_build": deep(model=sharded.NeedsItsValues),
     "all_skip": deep(
         *("+task.how=all skip", "+task.step=3", "trainer.find_unused_parameters=true"),
@@ -49,11 +52,16 @@ FAILURES = {
     "skips": "Rank 0 needs the weights of model.blocks.1.\n  Rank 1 needs the weights of model.bl",
     "stale": "uses model.head.weight through a reference from before FSDP",
     "clamps": "FSDP would lose the change.*\n  model.head.weight",
+    "rebinds": "FSDP would lose the change.*\n  model.head.weight",
     "reaches in": r"(?s)model.blocks\[0\].up.*fsdp_blocks",
     "penalty": "uses model.blocks.0.up.weight outside the forward",
     "autograd": "calls backward.. or torch.autograd.grad",
     "hook": "a hook on a weight would never be called.*\n  model.head.weight",
     "dtypes": "one dtype for the trained weights of model.blocks.0",
+}
+LOST_WRITES = {
+    "assigns data": "weight.copy_(",
+    **dict.fromkeys(["zeroes a row", "sets a row", "scales rows"], "weight.mul_(mask)"),
 }
 
 
@@ -69,6 +77,7 @@ def runs(on_ranks):
         calls[name] = {"overrides": words, "fault": fault}
         calls[f"{name}-ddp"] = {"overrides": [*words, "trainer.strategy=ddp"], "fault": fault}
     calls |= {how: deep(f"+task.how={how}", task=sharded.Misbehaves) for how in FAILURES}
+    calls |= {how: deep(f"+task.how={how}", task=sharded.WritesToShards) for how in LOST_WRITES}
     for name, words in conformance.calls(RESUMED).items():
         calls[name] = [*words, FSDP]
     calls["experts"] = deep(model=sharded.Experts)
@@ -136,7 +145,7 @@ def test_a_run_gives_ddps_weights_and_metrics(runs, name):
     assert curve.error_of(runs, name) is None and curve.error_of(runs, f"{name}-ddp") is None
     ours, theirs = checkpoint(runs / name), checkpoint(runs / f"{name}-ddp")
     assert (ours["format"], theirs["format"]) == (2, 1) and "shards" not in theirs
-    tolerance = {"bf16": 2e-2, "fp16": 2e-3}.get(name, 1e-5)
+    tolerance = {"bf16": 2e-2, "fp16": 2e-3, "scalar_first": 2e-3}.get(name, 1e-5)
     for part in ("model", "task"):
         torch.testing.assert_close(ours[part], dict(theirs[part]), rtol=0, atol=tolerance)
     ours, theirs = load_run(runs / name), load_run(runs / f"{name}-ddp")
@@ -156,6 +165,7 @@ def test_the_cases_are_what_they_claim(runs):
         assert {note["kind"] for note in read_notes(runs / f"{name}-notes", "kind")} == {kind}
     assert {note["rank"] for note in read_notes(runs / "one_batch-notes", "kind")} == {0}
     assert summary(runs / "nan")["skipped"]["steps"] == [4]
+    assert "in Python" not in (runs / "recurrent/log.txt").read_text()
     assert "Every rank builds the whole model" in (runs / "whole_build/log.txt").read_text()
 
 
@@ -169,6 +179,12 @@ def test_only_rank_0_builds_the_weights_and_then_no_rank_holds_any_whole(runs):
 @pytest.mark.parametrize("how", FAILURES)
 def test_what_fsdp_would_get_wrong_fails_by_name(runs, how):
     assert re.search(FAILURES[how], curve.error_of(runs, how))
+
+
+@pytest.mark.parametrize("how", LOST_WRITES)
+def test_a_change_that_would_not_reach_the_shard_is_named(runs, how):
+    error = curve.error_of(runs, how)
+    assert LOST_WRITES[how] in error and "in after_step" in error
 
 
 def test_ranks_that_use_other_weights_of_the_same_size_are_named(runs):
@@ -268,6 +284,16 @@ def test_two_nccl_ranks_match_the_plain_loop_and_resume_exactly(start, room):
             node.ends()
     assert largest_gap(checkpoint("whole")["model"], plain_loop(CLIP).state_dict()) < 1e-2  # TF32
     assert_same_run("run", "whole")
+
+
+@pytest.mark.cuda
+def test_two_nccl_ranks_train_an_lstm_whose_weights_cudnn_would_move(start):
+    words = ["--config-dir", CONF, *deep(model=sharded.Recurrent), "trainer.device=cuda"]
+    for strategy in ("ddp", "fsdp"):
+        own = [f"trainer.strategy={strategy}", f"run_dir={strategy}", "trainer.precision=fp32"]
+        for node in two_ranks(start, by_hand(*words, *own)):
+            node.ends()
+    assert largest_gap(checkpoint("fsdp")["model"], checkpoint("ddp")["model"]) < 1e-4
 
 
 class OnAGPU(sharded.Generates):

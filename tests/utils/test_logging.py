@@ -79,6 +79,11 @@ def test_a_picture_of_another_shape_is_named_where_it_is_made(shape):
         Image(torch.zeros(shape))
 
 
+def test_a_picture_from_minus_one_to_one_gets_a_warning():
+    with pytest.warns(UserWarning, match="outside 0 to 1"):
+        Image(torch.linspace(-1, 1, 4).view(1, 2, 2))
+
+
 def offline_records(path):
     """A .wandb file holds records in blocks of 32 KiB, each piece behind a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record

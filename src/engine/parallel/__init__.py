@@ -5,6 +5,7 @@ ddp.py implements them, and so do slices.py and fsdp.py. They are not public, an
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +56,10 @@ class Strategy(ABC):
     @abstractmethod
     def begin_step(self, steps_done: int) -> None:
         """Seeds dropout and other noise from the step, so that a resumed run repeats them."""
+
+    def around_step(self) -> AbstractContextManager:
+        """Is left when the step ends, even with an error."""
+        return nullcontext()
 
     @abstractmethod
     def after_step(self) -> None:

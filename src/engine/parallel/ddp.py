@@ -123,8 +123,8 @@ class DDPLoss(ParallelLoss):
         if self.ddp and torch_private.has_unsynced_gradients(self.ddp):
             unused = [self.names[weight] for weight in self.dense if weight.grad is None]
             raise RunFailed(
-                "Some parameters got no gradient in this step, so DDP cannot sync the ranks. Set "
-                "trainer.find_unused_parameters=true, or freeze them from the start:"
+                "Some parameters got no gradient in this step, so DDP cannot sync the ranks. "
+                "Freeze them from the start, or set trainer.find_unused_parameters=true:"
                 + first_few(unused, 3)
             )
         if self.ddp:

@@ -5,6 +5,7 @@ has the step. sharding.py has the set-up, and whole_weights.py has validation an
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import NoReturn
 
@@ -18,7 +19,7 @@ from ...utils.metrics import Metrics
 from ..config import TrainerConfig
 from ..data import Batch, NoSamples, Plan
 from ..task import Loss, Task
-from . import ParallelLoss, sharding
+from . import ParallelLoss, shard_updates, sharding
 from .ddp import DDP
 from .lockstep import Lockstep, Post
 from .loss_module import TINY, LossModule, zero_gradients
@@ -43,6 +44,7 @@ class FSDP(DDP):
             for number, (_, module, places) in enumerate(units)
         ]
         self.hooked: set[Tensor] = set()
+        self.updating = ExitStack()  # open from a phase's gradients to the next loss
 
     def set_up(self, task: Task) -> None:
         sharding.check_hooks(task)  # `phases` may have added some
@@ -63,9 +65,8 @@ class FSDP(DDP):
         for checks in self.checks:
             checks.compares_values = self.replicas.steps < 2 or steps_done % COMPARE_EVERY == 0
 
-    def after_step(self) -> None:
-        torch_private.let_dtensors_mix(False)
-        super().after_step()
+    def around_step(self) -> AbstractContextManager:
+        return self.updating
 
     def synchronize(self) -> None:
         super().synchronize()
@@ -82,7 +83,7 @@ class FSDPLoss(ParallelLoss):
 
     def __init__(self, fsdp: FSDP, module: LossModule, weights: list[nn.Parameter]) -> None:
         self.root, self.lockstep, self.names = fsdp.root, fsdp.lockstep, fsdp.names
-        self.module, self.weights = module, weights
+        self.module, self.weights, self.updating = module, weights, fsdp.updating
         self.whole = [weight for weight in weights if not dtensors.is_dtensor(weight)]
         self.others = list(self.names.keys() - set(weights))
         self.posts: list[Post] = []
@@ -91,7 +92,7 @@ class FSDPLoss(ParallelLoss):
         """`backward(inputs=...)` cannot name FSDP's copies, so `micro_batches` sees to this."""
 
     def micro_batches(self, batches: list[Batch]) -> Iterator[Batch]:
-        torch_private.let_dtensors_mix(False)
+        self.updating.close()
         self.lockstep.begin(self.posts)
         self.module.counter.grad = None
         kept = [weight.grad for weight in self.others]
@@ -134,8 +135,7 @@ class FSDPLoss(ParallelLoss):
             zero_gradients(self.weights)
         assert count is not None
         torch_private.divide_all_(gradients, count.clamp_min(TINY))
-        # From here on, a plain tensor beside a DTensor is one that all ranks have alike.
-        torch_private.let_dtensors_mix(True)
+        self.updating.enter_context(shard_updates.updating())
 
 
 def _used_outside_its_block(weight: str, _: object = None) -> NoReturn:

@@ -87,7 +87,10 @@ def described(unit: str) -> str:
 def shard(task: Task, device: torch.device, ranks: int) -> list[tuple[str, Any, Places]]:
     """Takes a task on the host, with rank 0's weights. Returns its `units`, now sharded."""
     check(task)
-    found, whole = list(units(task)), set()
+    found, whole, marks = list(units(task)), set(), {}
+    for module in task.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN would move the weights out of FSDP's memory
+            vars(module)["flatten_parameters"] = _do_nothing
     with activity.watched("sending the first weights"):
         mesh = _mesh(device, ranks)
         for _, module, places in found:
@@ -98,11 +101,15 @@ def shard(task: Task, device: torch.device, ranks: int) -> list[tuple[str, Any, 
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_gradient_divide_factor(1.0)
             for weight, name in old.items():
-                new = getattr(*places[name])
-                vars(new).update(vars(weight))  # marks such as `no_weight_decay`
+                marks[places[name]] = dict(vars(weight))  # such as `no_weight_decay`
                 _Replaced.turn_into(weight, name)
     task.to(device)  # the buffers
+    for place, attributes in marks.items():
+        vars(getattr(*place)).update(attributes)
     return found
+
+
+def _do_nothing() -> None: ...
 
 
 def _bring_to_device(places: Places, device: torch.device) -> dict[Tensor, str]:

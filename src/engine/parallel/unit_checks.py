@@ -57,12 +57,12 @@ class UnitChecks:
         return None
 
     def _marks(self) -> dict[str, tuple]:
-        """A change through `.data` shows only in the values."""
+        """A change in place through `.data` shows only in the values."""
         values = [0.0] * len(self.copies)
         if self.compares_values:
             values = weights.checksums(self.copies.values()).nan_to_num().tolist()
         pairs = zip(self.copies.items(), values, strict=True)
-        return {name: (torch_private.times_changed(copy), value) for (name, copy), value in pairs}
+        return {n: (torch_private.times_changed(w), w.data_ptr(), value) for (n, w), value in pairs}
 
     def _note_gradient(self, name: str, _: Tensor) -> None:
         if self.lockstep.is_in_loss:

@@ -1,6 +1,7 @@
 """What `Task.score` and `Callback.on_step` may return besides numbers."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,8 @@ class Image:
                 "Image takes one picture of shape (channels, height, width), with 1 or 3 channels, "
                 f"not {tuple(self.pixels.shape)}. For a batch, use torchvision.utils.make_grid."
             )
+        if self.pixels.is_floating_point() and (self.pixels - 0.5).abs().gt(1).any():
+            warnings.warn("Image cuts off values outside 0 to 1. Rescale them.", stacklevel=3)
 
     def as_rgb(self) -> np.ndarray:
         """The picture as bytes, of shape (height, width, 3)."""

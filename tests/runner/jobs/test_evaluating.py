@@ -17,7 +17,7 @@ from instep import (
     load_run,
 )
 from tests import ROOT, kit
-from tests.helpers import EVAL, contents, fit_tiny, read_notes, scores_on, summary
+from tests.helpers import CONF, EVAL, contents, fit_tiny, read_notes, scores_on, summary
 
 pytestmark = pytest.mark.slow
 
@@ -131,3 +131,9 @@ def test_early_stopping_goes_on_top_of_any_experiment(experiment, metric):
         f"val/{metric}",
         "min" if metric == "loss" else "max",
     )
+
+
+@pytest.mark.parametrize("off", ["early_stop=null", "~early_stop"])
+def test_an_experiments_early_stopping_can_be_turned_off(off):
+    assert "early_stop" in load_config(["experiment=tiny", "+early_stop.patience=1"], CONF)
+    assert "early_stop" not in load_config(["experiment=tiny", "+early_stop.patience=1", off], CONF)

@@ -172,6 +172,7 @@ def test_an_early_stopped_run_goes_on_only_with_more_patience(capsys):
     assert resume("trainer.max_steps=90").summary["step"] == 20
     assert "Raise early_stop.patience" in capsys.readouterr().out
     assert resume("early_stop.patience=3").summary["step"] == 40
+    assert resume("early_stop=null").summary["status"] == "finished"
 
 
 def test_a_moved_run_resumes_in_its_new_place(stopped):
