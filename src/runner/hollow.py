@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..engine import python_state
@@ -137,6 +138,8 @@ class _Pickler(pickle.Pickler):
         return self.file.getvalue()
 
     def persistent_id(self, item: Any) -> str | None:
+        if isinstance(item, RemovableHandle):
+            raise pickle.PicklingError("A copy of it could not remove its hook.")
         if id(item) not in self.names and self.to_compare and isinstance(item, Tensor):
             return python_state.digest(item)  # its pickle would hold its address
         return self.names.get(id(item))

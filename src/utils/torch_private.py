@@ -131,7 +131,9 @@ def has_gradient_hooks(weight: Tensor) -> bool:
 
 
 def _is_of_fsdp(attribute: object) -> bool:
-    return not isinstance(attribute, str) or attribute.startswith("__composable_api")
+    # Hugging Face's `generate` looks for the second, and then calls collectives.
+    marks = ("__composable_api", "_is_fsdp_managed_module")
+    return not isinstance(attribute, str) or attribute.startswith(marks)
 
 
 @contextmanager
@@ -151,13 +153,16 @@ def without_fsdp(root: nn.Module, own_hooks: str) -> Iterator[None]:
             }
             if ours:
                 taken.append((holder, list(holder), {key: holder.pop(key) for key in ours}))
-    states = {m: {k: vars(m).pop(k) for k in list(vars(m)) if _is_of_fsdp(k)} for m in classes}
+    states = {
+        m: {k: vars(m).pop(k) for k in list(vars(m)) if _is_of_fsdp(k)} for m in root.modules()
+    }
     for module, kind in classes.items():
         module.__class__ = kind.__bases__[-1]
     yield
     for module, kind in classes.items():
         module.__class__ = kind
-        vars(module).update(states[module])
+    for module, state in states.items():
+        vars(module).update(state)
     for holder, order, ours in taken:
         hooks = dict(holder) | ours
         holder.clear()
