@@ -186,14 +186,18 @@ def has_own_logger(config: Config) -> bool:
 
 # ---- The typed objects, from a config that has passed the checks
 
+_TRAINER = TypeAdapter(TrainerConfig)
+_CHECKPOINT = TypeAdapter(CheckpointConfig)
+_EARLY_STOP: TypeAdapter[EarlyStopConfig | None] = TypeAdapter(EarlyStopConfig | None)
+
 
 def trainer(config: Config) -> TrainerConfig:
-    return TypeAdapter(TrainerConfig).validate_python(config["trainer"])
+    return _TRAINER.validate_python(config["trainer"])
 
 
 def checkpoint(config: Config) -> CheckpointConfig:
-    return TypeAdapter(CheckpointConfig).validate_python(config["checkpoint"])
+    return _CHECKPOINT.validate_python(config["checkpoint"])
 
 
 def early_stop(config: Config) -> EarlyStopConfig | None:
-    return TypeAdapter(EarlyStopConfig | None).validate_python(config.get("early_stop") or None)
+    return _EARLY_STOP.validate_python(config.get("early_stop") or None)
