@@ -105,7 +105,7 @@ def copy(file: Path, folder: Path, name: str, without: list[str]) -> None:
     target = folder / file
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copy(ROOT / file, target)
-    if file.suffix in (".gz", ".png", ".pt") or file.name == "LICENSE":
+    if file.suffix in (".gz", ".png", ".pt", ".safetensors") or file.name == "LICENSE":
         return
     text = target.read_text("utf-8")
     if file.suffix == ".md":  # an example has a section of its own, and rows in tables

@@ -4,6 +4,7 @@ Under torchrun it is a rank. Given a number of ranks too, it forks them through 
 """
 
 import json
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -20,7 +21,9 @@ with imports.heavy():
     from tests import kit
 
 
-def make_calls(calls, configs):
+def make_calls(calls, configs, all_forked=None):
+    if all_forked:
+        all_forked.wait()  # runner/launch/agent.py says why
     curves.draw_run = lambda folder: None  # it takes a fifth of a tiny run
     for (name, call), config in zip(calls.items(), configs, strict=True):
         notes = Path(f"{name}-notes").absolute()
@@ -40,7 +43,8 @@ def main(file, ranks=None):
         return make_calls(calls, configs)
     here = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     options = {"run_id": "test", "max_restarts": 0, "start_method": "fork"}
-    elastic_launch(LaunchConfig(1, 1, int(ranks), **here, **options), make_calls)(calls, configs)
+    launch = elastic_launch(LaunchConfig(1, 1, int(ranks), **here, **options), make_calls)
+    launch(calls, configs, multiprocessing.get_context("fork").Barrier(int(ranks)))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from typing import NoReturn
 
 from ...utils import signals
@@ -98,6 +99,7 @@ def _run_rank(exchange: Exchange, agent: int) -> None:
     request = Request.from_json(exchange.read("order")[0]["request"])
     with signals.listening():
         try:
+            _wait_for_the_other_ranks(exchange)
             result = rank.run(request, find_rank_info(), report, launchers_signal)
         except BaseException as error:
             failure = as_failure(error, f"Rank {os.environ['RANK']}, at start-up,")
@@ -105,3 +107,15 @@ def _run_rank(exchange: Exchange, agent: int) -> None:
             exiting.at_once(exit_status(failure))
         exchange.post("result", result)
         exiting.tidy_up()
+
+
+def _wait_for_the_other_ranks(exchange: Exchange) -> None:
+    """No rank may connect to the agent's store while the agent is still forking.
+
+    The store's thread looks up the name of each client. A rank that is forked at that moment
+    inherits the resolver's lock, and waits for it for ever.
+    """
+    exchange.post("forked")
+    with signals.interruptible():
+        while len(exchange.read("forked")) < int(os.environ["LOCAL_WORLD_SIZE"]):
+            time.sleep(0.005)

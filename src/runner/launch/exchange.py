@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 CLOSE_ON_EXEC = 1
-TOPICS = ("order", "started", "stop", "alive", "result", "failure", "death")
+TOPICS = ("order", "forked", "started", "stop", "alive", "result", "failure", "death")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ The command forks this server once it has imported torch, and before it imports 
 modules. So each rank still imports those itself, and shares no open file or generator with
 another. The server then forks one agent for each launch; a sweep has many.
 
-It serves CPU ranks only, since CUDA does not survive a fork. `fit` does not use it either: a
+It serves CPU ranks on one node only, since no others are forked. `fit` does not use it either: a
 caller's process may hold anything.
 """
 
@@ -61,9 +61,9 @@ class ForkServer:
         """Only the first call counts, since the user's modules are imported right after it."""
         first, self.decided = not self.decided, True
         trainer = config["trainer"]
-        ranks = [trainer[key] for key in ("gpus", "nodes") if trainer[key] != "auto"]
-        several = max(ranks, default=1) > 1
+        several = trainer["gpus"] not in ("auto", 1)
         here = config["launcher"]["kind"] != "slurm" and find_rank_info() is None
+        here = here and trainer["nodes"] in ("auto", 1)
         if not (first and here and (several or sweep)) or trainer["device"] == "cuda":
             return
         missing = {k: v for k, v in agent.variables(several).items() if k not in os.environ}

@@ -56,14 +56,17 @@ def _launch(request: Request, server: ForkServer | None) -> str | None:
     config = request.config
     placement.check_importable(config)
     cpu = placement.device_type(config["trainer"]["device"]) == "cpu"
+    # Forked ranks share one import of torch. But CUDA does not survive a fork, and no one may
+    # connect to the agent while it forks, which another node's ranks would.
+    forks = cpu and config["trainer"]["nodes"] == 1
     order = {
         "request": asdict(request),
         "path": [str(Path(entry).absolute()) for entry in sys.path],
-        "launch": _launch_options(config, cpu),
+        "launch": _launch_options(config, forks),
     }
     with opened() as exchange:
         exchange.post("order", order)
-        agent = _start_agent(exchange, _environment(config, cpu), server if cpu else None)
+        agent = _start_agent(exchange, _environment(config, cpu), server if forks else None)
         try:
             with _suspending_too(agent):
                 _wait(agent, exchange, config)
@@ -89,14 +92,13 @@ def _start_agent(
     )
 
 
-def _launch_options(config: Config, cpu: bool) -> dict[str, Any]:
+def _launch_options(config: Config, forks: bool) -> dict[str, Any]:
     trainer, launcher = config["trainer"], config["launcher"]
     options = {
         "min_nodes": trainer["nodes"],
         "max_nodes": trainer["nodes"],
         "nproc_per_node": trainer["gpus"],
-        # Forked ranks share one import of torch. CUDA does not survive a fork.
-        "start_method": "fork" if cpu else "spawn",
+        "start_method": "fork" if forks else "spawn",
     }
     if trainer["nodes"] == 1:
         return options | {

@@ -163,7 +163,7 @@ def test_trials_that_share_a_base_are_what_hydra_composes_for_each(monkeypatch):
         ["model=mlp", "model.hidden=3", "+optimizer.eps=0.1", "~data.augment"],
         ["model.hidden=4", "model=mlp", "logger.project=mine", "+vars.x=1", "seed=${vars.x}"],
         ["model=mlp"],
-        ["model=mlp", "seed=${hydra:job.num}", "logger.name=${hydra:job.override_dirname}"],
+        ["model=mlp", "seed=${hydra:job.num}", "logger.name=${hydra:runtime.choices.model}"],
         ["model=mlp", "logger.name=${hydra:runtime.output_dir}", "optimizer={lr:0.5}"],
         ["+early_stop=loss", "early_stop.patience=9", "callbacks=[histograms]"],
     ]

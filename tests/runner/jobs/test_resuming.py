@@ -231,10 +231,10 @@ def test_a_requeued_job_finds_its_folder_after_an_edit_to_conf(monkeypatch):
 
 
 def test_a_newer_format_is_refused(stopped):
-    torch.save(checkpoint("run") | {"format": 2}, "run/checkpoints/last.pt")
+    torch.save(checkpoint("run") | {"format": 3}, "run/checkpoints/last.pt")
     before = contents("run")
     for call in (resume, lambda: evaluate("run/checkpoints/last.pt")):
-        with pytest.raises(Refused, match="has format 2, but this code knows formats up to 1"):
+        with pytest.raises(Refused, match="has format 3, but this code knows formats up to 2"):
             call()
     assert contents("run") == before
 

@@ -1,6 +1,7 @@
 """CPU ranks are forked from the command, after it has imported torch and before it has more."""
 
 import re
+import sys
 from pathlib import Path
 
 from tests.helpers import TINY, TRAIN, assert_same_run
@@ -33,3 +34,27 @@ def test_a_sweep_goes_on_with_new_processes_if_the_server_is_killed(tiny, unbrok
     (sweep.notes_folder / "hurry").touch()
     assert "Traceback" not in sweep.ends(None).output
     assert_same_run("run/seed-0", unbroken(1))
+
+
+SLOW_FORKS = """
+import os, runpy, sys, time, traceback, psutil
+
+def look_at_the_older_ranks():
+    if "elastic" in "".join(frame.filename for frame in traceback.extract_stack()):
+        time.sleep(0.7)
+        own = psutil.Process()
+        inherited = {each.laddr for each in own.net_connections()}
+        opened = {each.laddr for rank in own.children() for each in rank.net_connections()}
+        print("connections:", len(opened - inherited), flush=True)
+
+os.register_at_fork(before=look_at_the_older_ranks)
+sys.argv = sys.argv[1:]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_no_rank_connects_while_another_is_still_to_be_forked(start):
+    words = [*TRAIN[1:], *TINY, "trainer.gpus=3", "trainer.max_steps=1"]
+    output = start(sys.executable, "-c", SLOW_FORKS, *words).ends().output
+    assert re.findall(r"connections: (\d+)", output) == ["0"] * 3
