@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test quick lint gpu-check
+.PHONY: train test test-all quick lint gpu-check
 
 train: .venv/.base
 	$(BIN)/python src/train.py $(value ARGS)
 
 # Three workers, even on two cores: many tests wait for a timeout or for SLURM.
 test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m "not lengthy" $(value ARGS)
+
+test-all: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup $(value ARGS)
 
 quick: .venv/.dev

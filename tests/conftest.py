@@ -62,6 +62,12 @@ def _sealed_off(shared):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _no_spinning():
+    """With more ranks than cores, gloo's thread would interrupt a lock's holder, and then spin."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _signals_reach_commands():
     """Under `nohup` or `&` these are ignored, which commands would inherit. A handler is not."""
     for number in (signal.SIGHUP, signal.SIGINT):

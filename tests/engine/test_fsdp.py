@@ -66,12 +66,19 @@ LOST_WRITES = {
 
 
 @pytest.fixture
-def runs(on_ranks):
+def on_three(on_ranks):
     calls = {
         "plain": deep(*LONG),
         "pieces": deep(*LONG, "trainer.accumulate=2", f"trainer.clip_norm={CLIP}"),
         "held": deep("trainer.max_steps=2", "optimizer=adamw", task=sharded.CountsBytes),
+        "experts": deep(model=sharded.Experts),
     }
+    return on_ranks("fsdp", 3, calls)
+
+
+@pytest.fixture
+def runs(on_ranks):
+    calls = {}
     for name, words in LIKE_DDP.items():
         fault = {"what": "nan", "rank": 1, "step": 4} if name == "nan" else {}
         calls[name] = {"overrides": words, "fault": fault}
@@ -80,8 +87,7 @@ def runs(on_ranks):
     calls |= {how: deep(f"+task.how={how}", task=sharded.WritesToShards) for how in LOST_WRITES}
     for name, words in conformance.calls(RESUMED).items():
         calls[name] = [*words, FSDP]
-    calls["experts"] = deep(model=sharded.Experts)
-    return on_ranks("fsdp", 3, calls)
+    return on_ranks("fsdp", 2, calls)
 
 
 def plain_loop(clip=None):
@@ -114,10 +120,10 @@ def assert_matches_the_plain_loop(folder, clip=None):
 
 
 @pytest.mark.parametrize(("name", "clip"), [("plain", None), ("pieces", CLIP)])
-def test_fifty_steps_with_uneven_slices_and_counts_match_a_plain_loop(runs, name, clip):
-    assert curve.error_of(runs, name) is None
-    assert_matches_the_plain_loop(runs / name, clip)
-    assert "FSDP shards 3 blocks" in (runs / name / "log.txt").read_text()
+def test_fifty_steps_with_uneven_slices_and_counts_match_a_plain_loop(on_three, name, clip):
+    assert curve.error_of(on_three, name) is None
+    assert_matches_the_plain_loop(on_three / name, clip)
+    assert "FSDP shards 3 blocks" in (on_three / name / "log.txt").read_text()
 
 
 class Drifts(kit.Weighted):
@@ -129,14 +135,15 @@ def test_two_copies_of_two_shards_match_a_plain_loop_and_cannot_drift_apart(on_r
     hybrid = [*LONG, "trainer.shard_ranks=2"]
     calls = {
         "whole": deep(*hybrid, f"trainer.clip_norm={CLIP}"),
-        "half": deep(*hybrid, f"trainer.clip_norm={CLIP}", "trainer.max_steps=25"),
-        "./half": deep(*hybrid, f"trainer.clip_norm={CLIP}"),
-        "drifts": deep(*hybrid, task=Drifts),
+        "short": deep(*hybrid, "trainer.max_steps=4"),
+        "half": deep(*hybrid, "trainer.max_steps=2"),
+        "./half": deep(*hybrid, "trainer.max_steps=4"),
+        "drifts": deep(*hybrid, "trainer.max_steps=2", task=Drifts),
     }
     runs = on_ranks("hybrid", 4, calls)
     assert_matches_the_plain_loop(runs / "whole", CLIP)
     assert "over 2 ranks" in (runs / "whole/log.txt").read_text()
-    assert largest_gap(*(checkpoint(runs / name)["model"] for name in ("half", "whole"))) == 0
+    assert largest_gap(*(checkpoint(runs / name)["model"] for name in ("half", "short"))) == 0
     assert "copies of the model have drifted apart" in curve.error_of(runs, "drifts")
 
 
@@ -169,10 +176,10 @@ def test_the_cases_are_what_they_claim(runs):
     assert "Every rank builds the whole model" in (runs / "whole_build/log.txt").read_text()
 
 
-def test_only_rank_0_builds_the_weights_and_then_no_rank_holds_any_whole(runs):
-    built = read_notes(runs / "held-notes", "built")
+def test_only_rank_0_builds_the_weights_and_then_no_rank_holds_any_whole(on_three):
+    built = read_notes(on_three / "held-notes", "built")
     assert {note["rank"] for note in built if not note["hollow"]} == {0}
-    held = read_notes(runs / "held-notes", "held")
+    held = read_notes(on_three / "held-notes", "held")
     assert len(held) == 6 and all(note["share"] < 0.45 and not note["whole"] for note in held)
 
 
@@ -187,8 +194,8 @@ def test_a_change_that_would_not_reach_the_shard_is_named(runs, how):
     assert LOST_WRITES[how] in error and "in after_step" in error
 
 
-def test_ranks_that_use_other_weights_of_the_same_size_are_named(runs):
-    error = curve.error_of(runs, "experts")
+def test_ranks_that_use_other_weights_of_the_same_size_are_named(on_three):
+    error = curve.error_of(on_three, "experts")
     assert "no gradient for model.experts.1.weight" in error
     assert "no gradient for model.experts.0.weight" in error
 

@@ -8,6 +8,7 @@ from tests import ROOT
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.lengthy
 def test_a_notebook_is_stored_clean_and_draws_its_pictures(path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     notebook = nbformat.read(path, as_version=4)

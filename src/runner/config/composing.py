@@ -164,7 +164,7 @@ class Composer:
                 raise Refused(f"{each.input_line} names several values. Give one.")
         groups = [each for each in overrides if self.is_group(each)]
         plain: Any = OmegaConf.to_container(self.compose([]))
-        chosen: Any = OmegaConf.to_container(self.compose(groups))
+        chosen: Any = OmegaConf.to_container(self.compose(groups)) if groups else plain
         # Keys that came after the run was stored get their defaults.
         stored_whole = (*schema.TARGET_SECTIONS, "early_stop", "callbacks")
         defaults = {key: value for key, value in plain.items() if key not in stored_whole}

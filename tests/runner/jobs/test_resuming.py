@@ -77,6 +77,7 @@ def test_another_number_of_ranks_keeps_the_state_and_the_order(inject, capfd):
         ["+early_stop=loss", "schedule=plateau", "schedule.patience=1", "trainer.val_every=3"],
     ],
 )
+@pytest.mark.lengthy
 def test_many_short_launches_make_the_same_run(settings):
     settings = [*settings, "trainer.max_steps=22"]
     fit_tiny("unbroken", *settings)

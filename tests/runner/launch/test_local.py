@@ -18,6 +18,7 @@ from tests import ROOT, kit
 from tests.helpers import TINY, TRAIN, assert_same_run, read_terminal, summary
 
 
+@pytest.mark.lengthy
 def test_eight_ranks_train_on_real_images_and_stop_early_together(start):
     stop = ["+early_stop=loss", "early_stop.patience=1", "early_stop.min_delta=1"]
     no_gpu = {"CUDA_VISIBLE_DEVICES": ""}

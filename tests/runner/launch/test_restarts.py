@@ -23,6 +23,7 @@ def test_a_run_that_dies_and_then_hangs_ends_with_the_same_bits(tiny, unbroken, 
         ([17, 18], 1, "used all of launcher.restarts=1"),
     ],
 )
+@pytest.mark.lengthy
 def test_it_gives_up(tiny, steps, restarts, verdict):
     faults = {"in turn": [{"what": "raise", "step": step} for step in steps]}
     run = tiny(f"launcher.restarts={restarts}", fault=faults).ends(1)

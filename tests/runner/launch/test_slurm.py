@@ -146,6 +146,7 @@ def test_a_crash_or_a_dead_node_fails_the_job_promptly_and_does_not_requeue(inje
     assert logs().count("ValueError: the task's own mistake") == (what == "raise")
 
 
+@pytest.mark.lengthy
 def test_srun_with_a_gpu_for_each_task_gives_the_same_bits(unbroken):
     ask(
         "srun",
@@ -160,6 +161,7 @@ def test_srun_with_a_gpu_for_each_task_gives_the_same_bits(unbroken):
     assert_same_run(folder, unbroken(2))
 
 
+@pytest.mark.lengthy
 def test_two_jobs_share_a_node_and_each_takes_sbatchs_flags():
     check = sbatch(
         "-N2", "--gpus-per-node=2", "slurm/multinode.sh", "--check", "trainer.device=cpu"
@@ -201,6 +203,7 @@ def tasks_of(job):
     return sorted((int(rank), int(size), int(gpus)) for rank, size, gpus in found)
 
 
+@pytest.mark.lengthy
 def test_the_script_starts_a_task_for_each_gpu_that_was_asked_for():
     Path("src/train.py").write_text(TELL)
     Path(".venv").symlink_to(sys.prefix)  # for the job that inherits no PATH
@@ -257,6 +260,7 @@ def test_the_address_is_found_without_scontrol_and_an_exported_one_is_kept_if_it
     assert logs().count("MASTER_ADDR=127.0.0.7 does not lead") == 1
 
 
+@pytest.mark.lengthy
 def test_a_job_restarts_after_a_death_and_gives_up_at_the_second_in_one_step(inject, unbroken):
     dies = {"what": "kill", "rank": 1, "step": 25}
     inject(**{"in turn": [dies]})
@@ -270,6 +274,7 @@ def test_a_job_restarts_after_a_death_and_gives_up_at_the_second_in_one_step(inj
     assert logs().count("Resuming at step 21") == logs().count("Starting the run again") == 2
 
 
+@pytest.mark.lengthy
 def test_a_job_with_slices_loses_a_node_gets_it_back_and_ends_with_the_same_hash(inject):
     whole = fit_tiny("whole", "trainer.slices=4")
     notes = inject(**DAWDLE | {"seconds": 0.2})

@@ -110,6 +110,7 @@ class LongSteps(kit.Scripted):
         time.sleep({1: 0.5, 3: 8, 4: 17}.get(step, 0))
 
 
+@pytest.mark.lengthy
 def test_a_run_whose_steps_are_long_is_waited_for(tiny):
     run = tiny(f"task._target_={__name__}.LongSteps", "trainer.log_every=1")
     stop(run)
@@ -137,6 +138,7 @@ class LongCallback(Callback):
         time.sleep(17)
 
 
+@pytest.mark.lengthy
 def test_a_long_callback_is_waited_for(tiny):
     run = tiny(f"+callbacks.long={{_target_:{__name__}.LongCallback,every:31}}")
     stop(run)

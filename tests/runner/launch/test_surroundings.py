@@ -44,6 +44,7 @@ class Chatty(kit.Scripted):
 HEAVY = [f"data.train._target_={__name__}.Heavy", f"task._target_={__name__}.Chatty"]
 
 
+@pytest.mark.lengthy
 def test_a_run_needs_nothing_in_tmpdir_and_leaves_nothing_there(tiny, tmp_path):
     (tmp := tmp_path / "tmp").mkdir()
     settings = ["trainer.gpus=2", "data.num_workers=1", "logger=wandb", *HEAVY]

@@ -24,6 +24,7 @@ from tests.helpers import (
 SCRIPT = ROOT / "scripts" / "torchrun.sh"
 
 
+@pytest.mark.lengthy
 def test_a_restarted_job_continues_its_one_folder_to_the_bits_of_a_local_run(start, unbroken):
     fault = {"what": "raise", "rank": 1, "step": 25, "once": True}
     job = start(SCRIPT, *TINY, "trainer.gpus=2", fault=fault, env={"MAX_RESTARTS": "1"}).ends()
@@ -35,6 +36,7 @@ def test_a_restarted_job_continues_its_one_folder_to_the_bits_of_a_local_run(sta
     assert_same_run(folder, unbroken(2))
 
 
+@pytest.mark.lengthy
 def test_an_elastic_job_with_slices_outlives_its_rank_0_and_ends_with_the_same_hash(start):
     whole = fit_tiny("whole", "trainer.slices=4")
     shared = {"NNODES": "1:2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1"}
@@ -124,6 +126,7 @@ def hosts():
             ip(f"netns delete {name}")
 
 
+@pytest.mark.lengthy
 def test_two_nodes_with_two_torchruns_give_the_bits_of_one_node(start, hosts, unbroken):
     entries, address = hosts
     rendezvous = {
@@ -176,6 +179,7 @@ def test_launcher_torchrun_joins_nodes_and_the_survivor_ends_when_one_dies(start
 
 
 @pytest.mark.parametrize("interfaces", [("wire", "nothing0"), ("lo", "lo")])
+@pytest.mark.lengthy
 def test_a_wrong_network_interface_ends_both_nodes(start, hosts, interfaces):
     entries, address = hosts
     wrong = [[*entries[n], "env", f"GLOO_SOCKET_IFNAME={interfaces[n]}"] for n in (0, 1)]
@@ -203,6 +207,7 @@ def test_a_folder_that_one_node_cannot_see_is_reported_at_start_up(start):
     assert not list(Path("disk").iterdir()) and not nodes[0].notes("seen")
 
 
+@pytest.mark.lengthy
 def test_the_cluster_check_says_who_could_not_meet(start):
     def rank(number, port):
         rank_info = {

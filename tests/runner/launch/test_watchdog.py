@@ -78,6 +78,7 @@ class StuckInFirstAllReduce(kit.Scripted):
             model[0].weight.register_hook(lambda _: kit.sleep_for_ever())
 
 
+@pytest.mark.lengthy
 def test_the_first_collectives_are_watched_though_the_model_is_still_being_built(tiny):
     task = f"task._target_={__name__}.StuckInFirstAllReduce"
     output = tiny("trainer.gpus=2", "trainer.timeout=2s", task).ends(1, within=90).output
