@@ -5,6 +5,7 @@ batches, generate texts of different lengths, and leave `score` to rank 0. So he
 off, and each rank gets the whole weights. If they do not fit, it gets each one when it uses it.
 """
 
+import ctypes
 import math
 import os
 import socket
@@ -27,6 +28,20 @@ def whole_weights(task: Task, *, with_gradients: bool = False) -> Iterator[None]
     if not dtensors.in_module(task):
         yield
         return
+    _return_freed_memory(task)
+    with _unsharded(task, with_gradients):
+        yield
+    _return_freed_memory(task)
+
+
+def _return_freed_memory(task: Task) -> None:
+    """On a CPU, glibc would keep the room of the whole weights, and of the steps beside it."""
+    if task.steps_done.is_cpu:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def _unsharded(task: Task, with_gradients: bool) -> Iterator[None]:
     from .sharding import places_of  # imports FSDP
 
     places = places_of(task)
