@@ -59,14 +59,17 @@ def _training(name: str, ranks: int, steps: int, folder: str) -> list[str]:
 
 
 def first_step(name: str, ranks: int) -> Result:
-    """Seconds from the command to its first step, with W&B offline."""
+    """Seconds from the command until every rank is at its first step, with W&B offline."""
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         process = _start(_training(name, ranks, 2, folder), folder)
         lines = [(line, time.perf_counter()) for line in process.stdout]
         if process.wait():
             raise RuntimeError("".join(line for line, _ in lines))
-    return next(moment for line, moment in lines if "FIRST STEP" in line) - start, None
+    moments = [moment for line, moment in lines for _ in range(line.count("FIRST STEP"))]
+    if len(moments) != ranks:
+        raise RuntimeError(f"{name} announced {len(moments)} first steps on {ranks} ranks")
+    return moments[-1] - start, None
 
 
 def sweep_check(rates: int, seeds: int) -> Result:
