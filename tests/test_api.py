@@ -45,7 +45,10 @@ with open(f"result-{{os.environ.get('RANK', 0)}}.json", "w") as file:
 
 @pytest.mark.parametrize(
     "launcher",
-    [(sys.executable,), (*TORCHRUN, *LOCAL, "--nproc-per-node=2")],
+    [
+        (sys.executable,),
+        pytest.param((*TORCHRUN, *LOCAL, "--nproc-per-node=2"), marks=pytest.mark.lengthy),
+    ],
     ids=["python", "torchrun"],
 )
 def test_test_fit_test_fit_in_a_script_with_no_main_guard(start, unbroken, launcher):

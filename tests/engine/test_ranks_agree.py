@@ -76,7 +76,7 @@ CALLS["few"] = [
 ]
 
 
-@pytest.fixture(params=[1, 2, 3, 8])
+@pytest.fixture(params=[1, 2, 3, pytest.param(8, marks=pytest.mark.lengthy)])
 def ranks(request):
     return request.param
 
@@ -134,7 +134,7 @@ def test_the_weights_match_a_plain_loop(runs, initial, name):
     assert largest_gap(checkpoint(runs / name)["model"], expected) < tolerance
 
 
-@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.lengthy)])
 def test_a_mean_of_means_would_miss_that_tolerance(runs, initial, ranks):
     def mean_of_means(losses, _):
         return torch.stack([part.mean() for part in losses.tensor_split(ranks)]).mean()

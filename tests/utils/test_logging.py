@@ -203,7 +203,7 @@ def test_an_unreachable_server_gives_one_warning_and_an_offline_run(tiny, server
     assert_same_run("run", unbroken(1))
 
 
-@pytest.mark.parametrize("victim", ["server", "client"])
+@pytest.mark.parametrize("victim", [pytest.param("server", marks=pytest.mark.lengthy), "client"])
 def test_training_goes_on_when_wandb_dies(tiny, server, unbroken, victim):
     run = tiny("logger=wandb", fault=DAWDLE)
     run.wait_for_note("dawdling")

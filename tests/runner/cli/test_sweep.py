@@ -110,6 +110,7 @@ def test_every_combination_is_checked_before_the_first_starts(start, override, n
     assert not Path("runs").exists()
 
 
+@pytest.mark.lengthy
 def test_optuna_searches_on_the_validation_metric_and_resumes(start):
     from omegaconf import OmegaConf
 

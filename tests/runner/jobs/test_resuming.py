@@ -39,7 +39,7 @@ def stopped(inject):
     return inject()
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.lengthy), 3])
 def test_a_killed_run_resumes_to_the_same_bits_and_samples(tiny, unbroken, ranks):
     killed = tiny(f"trainer.gpus={ranks}", "data.num_workers=1", fault={"what": "kill", "step": 33})
     killed.ends(-signal.SIGKILL if ranks == 1 else 1)

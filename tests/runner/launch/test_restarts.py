@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import assert_same_run, summary
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.lengthy), 2])
 def test_a_run_that_dies_and_then_hangs_ends_with_the_same_bits(tiny, unbroken, ranks):
     last = {"rank": ranks - 1}
     faults = [{"what": "kill", "step": 17, **last}, {"what": "sleep", "step": 33, **last}]

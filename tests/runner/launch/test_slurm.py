@@ -357,6 +357,7 @@ def test_a_bad_submission_is_refused_on_the_login_node(override, named):
     assert not Path("runs").exists() and not ask("squeue", "--noheader")
 
 
+@pytest.mark.lengthy
 def test_a_sweep_is_one_array_whose_tasks_requeue_on_their_own(start, inject, unbroken):
     notes = inject(**DAWDLE)
     job = re.search(

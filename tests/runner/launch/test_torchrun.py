@@ -166,6 +166,7 @@ def two_launchers(start, hosts, *overrides, **options):
     ]
 
 
+@pytest.mark.lengthy
 def test_launcher_torchrun_joins_nodes_and_the_survivor_ends_when_one_dies(start, hosts):
     first, second = two_launchers(
         start, hosts, "trainer.gpus=2", fault={"what": "dawdle", "step": 15}
@@ -196,6 +197,7 @@ def test_a_node_that_sees_an_older_checkpoint_does_not_resume_from_it(start):
         assert "Ranks [1] do not see the same" in node.ends(1).output and not node.notes("seen")
 
 
+@pytest.mark.lengthy
 def test_a_folder_that_one_node_cannot_see_is_reported_at_start_up(start):
     Path("disk").mkdir()
     hide = behind_a_mount("mount -t tmpfs none disk")
