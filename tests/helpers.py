@@ -51,7 +51,9 @@ def read_terminal(descriptor):
 
 
 def read_notes(folder, name):
-    texts = (path.read_text() for path in Path(folder).glob(f"{name}.*"))
+    """Each process has a file. The oldest comes first: pids wrap around, so they give no order."""
+    paths = sorted(Path(folder).glob(f"{name}.*"), key=lambda path: path.stat().st_mtime_ns)
+    texts = (path.read_text() for path in paths)
     return [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
 
 

@@ -52,8 +52,7 @@ def test_an_elastic_job_with_slices_outlives_its_rank_0_and_ends_with_the_same_h
 
     def trains_as(job, ranks):
         def so_far():
-            notes = sorted(job.notes("dawdling"), key=lambda note: note["pid"])
-            return list({note["pid"]: note["rank"] for note in notes}.values())
+            return list({note["pid"]: note["rank"] for note in job.notes("dawdling")}.values())
 
         wait_for(lambda: so_far() == ranks, explain=lambda: job.output)
 
