@@ -24,4 +24,4 @@ hydra:
         python src/eval.py ckpt=runs/NAME/checkpoints/last.pt split=val trainer.gpus=2
         python src/eval.py ckpt=runs/NAME data=image_folder data.root=new_photos run_dir=out
 
-      The checkpoint's config names code to run, so evaluate only checkpoints that you trust.
+      If the checkpoint's config names code that is not yours, it is refused without trust=true.

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from . import kept_code
+
 if TYPE_CHECKING:
     from .api import evaluate, fit, load_config
     from .engine.callback import Callback
@@ -30,6 +32,8 @@ _HOMES = {
     "utils.metrics": ["Mean", "Rows", "Sum"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
+
+kept_code.use_if_restarted()
 
 
 def __getattr__(name: str) -> object:

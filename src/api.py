@@ -40,8 +40,11 @@ def evaluate(
 ) -> Run:
     """Scores a run's best checkpoint, or a checkpoint file, as `src/eval.py` does."""
     source = quoted(str(ckpt.folder if isinstance(ckpt, Run) else ckpt))
-    parsed = parse([f"ckpt={source}", *_listed(overrides)])
-    return _run("eval", preparing.evaluation_config(_composer(config_dir), parsed), "evaluate(...)")
+    trusted = ["trust=true"] if isinstance(ckpt, Run) and ckpt.trust else []
+    parsed = parse([f"ckpt={source}", *trusted, *_listed(overrides)])
+    given = ckpt.given if isinstance(ckpt, Run) else {}
+    config = preparing.evaluation_config(_composer(config_dir), parsed, given)
+    return _run("eval", config, "evaluate(...)")
 
 
 def _run(kind: str, config: DictConfig, command: str) -> Run:
@@ -55,7 +58,7 @@ def _run(kind: str, config: DictConfig, command: str) -> Run:
         folder = start(request)
         signals.raise_if_stopped()  # an interrupt that came too late for the ranks is still one
     assert folder is not None
-    return Run(folder)
+    return Run(folder, trust=True, given=checked)  # it has just run that config
 
 
 def _composer(config_dir: str | Path | None) -> Composer:

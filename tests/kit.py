@@ -67,6 +67,8 @@ class Points(Dataset):
     def __init__(self, size, seed=0, noisy=False):
         if fault("slow data"):
             time.sleep(5)
+        if fault("slow start"):
+            sleep_for_ever()
         generator = torch.Generator().manual_seed(seed)
         self.targets = torch.randint(3, (size,), generator=generator)
         self.points = torch.randn(size, 8, generator=generator) + F.one_hot(self.targets, 8)

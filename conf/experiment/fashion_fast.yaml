@@ -24,5 +24,6 @@ schedule:
   warmup_steps: 500
 
 trainer:
+  cuda_graph: auto
   max_epochs: 22
   val_every: 100000  # only at the end: the last weights are the best

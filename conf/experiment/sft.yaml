@@ -14,7 +14,6 @@ trainer:
   max_epochs: 3
   clip_norm: 1.0
   log_every: 10
-  cuda_graph: false  # each batch has another length
 
 checkpoint:
   save_frozen: false

@@ -18,5 +18,6 @@ optimizer:
   lr: 1e-3
 
 trainer:
+  cuda_graph: auto
   max_steps: 5000
   val_every: 250

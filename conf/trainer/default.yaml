@@ -20,12 +20,13 @@ slices: null      # cut each batch into this many, for the same bits on up to th
 clip_norm: null   # the largest norm of a phase's gradient
 compile: false    # torch.compile each phase's loss
 recompute: false  # activation checkpointing: less memory, for a third more arithmetic
-cuda_graph: auto  # replay the whole step as one graph; auto: on one GPU
+cuda_graph: false # true replays the step as one graph, and freezes its Python; auto: on one GPU
 
 skip_nonfinite: 0  # how many steps with a NaN or infinite loss or gradient the whole run may skip
 
 deterministic: false           # the same bits on a GPU too, at some cost in speed
 sync_batchnorm: false          # BatchNorm over all ranks' samples; GPUs only
+rank_zero_buffers: false       # true: buffers may differ between ranks, and rank 0's count
 find_unused_parameters: false  # for models that skip some parameters in some steps
 timeout: 10m                   # how long ranks wait for one another; at start-up, at least 20s
 

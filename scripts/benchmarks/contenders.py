@@ -64,7 +64,8 @@ def ours(work: Work, *extra: str, validate: bool = False) -> Result:
         # With `validate`, one validation and one save fall into the timed steps.
         every = clock.total - 2 if validate else clock.total
         ranks = [] if dist.is_initialized() else ["trainer.gpus=1"]
-        settings = [f"run_dir={folder}", f"trainer.val_every={every}", *ranks, *extra]
+        settings = [f"run_dir={folder}", f"trainer.val_every={every}", *ranks]
+        settings += ["trainer.cuda_graph=auto", *extra]
         config = load_config([*overrides_for(work, clock.total), *settings])
         config.schedule._target_ = f"{Ticking.__module__}.Ticking"
         history = fit(config).history if not dist.is_initialized() else _shared_history(config)

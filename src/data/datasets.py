@@ -1,8 +1,9 @@
 """`data=dataset`: anyone's torch Datasets as the engine's `Data`."""
 
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,19 @@ from ..utils.metric_names import is_held_out, is_validation
 from ..utils.rules import Count, Fraction, Index
 from .identity.by_position import Positions
 from .identity.source import from_source
-from .loaders import context, splitting, tensors
+from .loaders import context, epochs, splitting, tensors
 from .loaders.indexed import IndexedSplit
 from .loaders.peeking import peek
 from .loaders.streams import StreamSplit
 
 LEAST_CLASS_SIZE = 10  # on average, for a cut by class
+WHOLE_NUMBERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+COUNTED_GRAPHS = 10_000  # a larger set is not read, just to count its classes
 FIRST_SAMPLES = 100  # are searched for one that is not None
 
 
 class NamedRows(Dataset):
-    """A dataset that knows where in its file each sample stands, for predictions.csv."""
+    """A dataset of ours that knows where in its file each sample stands, for predictions.csv."""
 
     row_names: list[str]
 
@@ -70,8 +73,10 @@ def from_datasets(
         if _fits_on_device(dataset) and not (change or collate or has_gaps):
             rows = slice(None) if indices is None else torch.from_numpy(np.asarray(indices))
             return tensors.TensorSplit(*(t[rows] for t in dataset.tensors), weights=weights)
-        made = IndexedSplit(dataset, indices, change, collate, weights)
+        read = dataset if training else epochs.unaffected(dataset)
+        made = IndexedSplit(read, indices, change, collate, weights)
         if isinstance(dataset, NamedRows):
+            made.keeps_order = True  # its `collate` is ours too
             made.paths = [dataset.row_names[position] for position in made.indices]
         return made
 
@@ -145,7 +150,7 @@ def from_datasets(
 def _input_shape(split: IndexedSplit) -> list[int] | None:
     """Of the first sample that there is."""
     for index in range(min(split.size, FIRST_SAMPLES)):
-        with suppress(Exception) if context.current().plan.skip_unreadable else nullcontext():
+        with suppress(Exception):  # training will say what is wrong with it
             sample = split.sample(index)
             if sample is not None:
                 has_shape = isinstance(sample, tuple | list) and hasattr(sample[0], "shape")
@@ -154,13 +159,16 @@ def _input_shape(split: IndexedSplit) -> list[int] | None:
 
 
 def _fits_on_device(dataset: Any) -> bool:
-    plain = type(dataset).__getitem__ is TensorDataset.__getitem__
+    plain = type(dataset).__getitem__ is TensorDataset.__getitem__ and not epochs.listeners(dataset)
     return plain and sum(tensor.nbytes for tensor in dataset.tensors) <= tensors.SIZE_LIMIT
 
 
 def _labels(dataset: Any) -> np.ndarray | None:
     own = dataset.tensors[1:2] if isinstance(dataset, TensorDataset) else ()
-    for given in (getattr(dataset, "targets", None), getattr(dataset, "labels", None), *own):
+    names = ["targets", "labels", *["y"] * _is_of_graphs(dataset)]
+    for given in (*(_attribute(dataset, name) for name in names), *own):
+        if isinstance(given, torch.Tensor):  # NumPy takes no sparse one, and none with a gradient
+            given = given.cpu() if given.ndim == 1 and given.dtype in WHOLE_NUMBERS else None
         if isinstance(given, torch.Tensor | np.ndarray) or (
             isinstance(given, list) and all(isinstance(label, int) for label in given)
         ):
@@ -175,7 +183,23 @@ def _facts(dataset: Any, labels: np.ndarray | None) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if labels is not None and len(labels):
         facts["num_classes"] = int(labels.max()) + 1
-    if classes := list(getattr(dataset, "classes", ())):
+    # PyTorch Geometric works this out from every graph, also from those that are on the disk.
+    is_costly = _is_of_graphs(dataset) and labels is None and len(dataset) > COUNTED_GRAPHS
+    stated = None if is_costly else _attribute(dataset, "num_classes")
+    if isinstance(stated, Integral) and stated >= facts.get("num_classes", 1):
+        facts["num_classes"] = int(stated)
+    classes = _attribute(dataset, "classes")
+    if isinstance(classes, Collection) and len(classes):
         facts |= {"classes": [str(name) for name in classes], "num_classes": len(classes)}
-    own = getattr(dataset, "info", None)
+    own = _attribute(dataset, "info")
     return facts | (own if isinstance(own, dict) else {})
+
+
+def _is_of_graphs(dataset: Any) -> bool:
+    return any(kind.__module__.startswith("torch_geometric.") for kind in type(dataset).__mro__)
+
+
+def _attribute(dataset: Any, name: str) -> Any:
+    """It may be a property that fails, and that a plain loop would never have asked for."""
+    with suppress(Exception):
+        return getattr(dataset, name)

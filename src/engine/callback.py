@@ -21,7 +21,7 @@ class Callback:
         """Runs on every rank after each `every`-th step, in eval mode and without gradients.
 
         What it returns on rank 0 is logged as `NAME/KEY`. It is never a part of the CUDA graph, so
-        it may read values back from the GPU. Its own attributes are not saved in checkpoints.
+        it may read values back from the GPU. What it changes in its attributes is saved.
         """
         raise NotImplementedError(f"{type(self).__name__} needs an on_step(task, step) method.")
 

@@ -44,6 +44,7 @@ class TrainerConfig:
 
     deterministic: bool
     sync_batchnorm: bool
+    rank_zero_buffers: bool = False
     find_unused_parameters: bool
     timeout: Duration
 

@@ -5,6 +5,9 @@ is most of the time that a small model takes. But whatever that Python would hav
 too. So the first steps of a launch run eagerly, and the last of them is watched: if the task does
 anything that a replay would leave out, there is no graph. They are real steps, so nothing has to be
 undone.
+
+No check can see a global, a closure or an attribute that changes only later. So the graph is off,
+unless the user asks for it.
 """
 
 import warnings
@@ -17,35 +20,40 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..utils import distributed, seeding
+from ..utils import contents, distributed, seeding, walking
 from ..utils.errors import RunFailed, first_line
 from ..utils.logging import wandb_calls
 from ..utils.logging.console import say
 from ..utils.metrics import Mean, Metrics, Sum
 from ..utils.torch_private import tree_flatten, tree_unflatten
-from . import metric_objects, python_state
+from . import metric_objects
 from .config import TrainerConfig
 from .data import Batch, Plan
-from .optimizers import is_capturable, parts
+from .optimizers import is_capturable, may_draw, parts
+from .snapshot import Snapshot
 
 Logged = list[Metrics]
 Step = Callable[[list[Batch]], Logged]
 
 
 def is_wanted(trainer: TrainerConfig, plan: Plan) -> bool:
+    if reason := obstacle_in_config(trainer, plan):
+        if trainer.cuda_graph is True:
+            say(f"The step runs eagerly, not as a CUDA graph, because {reason}.")
+        return False
+    if trainer.cuda_graph == "auto":  # it has never been tested on several GPUs
+        return plan.world_size == 1
+    return trainer.cuda_graph
+
+
+def obstacle_in_config(trainer: TrainerConfig, plan: Plan) -> str | None:
     obstacles = {
         "it runs on the CPU": plan.device.type != "cuda",
         "FSDP frees the weights after each block": trainer.ranks_in_a_copy(plan.world_size) > 1,
         "each slice needs its own seed": plan.slices,
         "recomputing needs the generator's state": trainer.recompute,
     }
-    if reasons := [reason for reason, applies in obstacles.items() if applies]:
-        if trainer.cuda_graph is True:
-            say(f"The step runs eagerly, not as a CUDA graph, because {reasons[0]}.")
-        return False
-    if trainer.cuda_graph == "auto":  # it has never been tested on several GPUs
-        return plan.world_size == 1
-    return trainer.cuda_graph
+    return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
 class GraphedStep:
@@ -60,11 +68,15 @@ class GraphedStep:
         self.eager, self.task, self.device, self.warmup_left = eager, task, device, warmup
         self.optimizers = [part for optimizer in optimizers for part in parts(optimizer)]
         self.graph: torch.cuda.CUDAGraph | None = None
+        if distributed.connected() and any(map(may_draw, optimizers)):
+            self.give_up("a graph cannot give an optimizer the same noise on all ranks")
 
     def __call__(self, batches: list[Batch]) -> Logged:
         if self.warmup_left > 0:
+            run = self.eager if self.warmup_left > 1 else self._watch_and_capture
+            logged = run(batches)
             self.warmup_left -= 1
-            return self.eager(batches) if self.warmup_left else self._watch_and_capture(batches)
+            return logged
         leaves, layout = tree_flatten(batches)
         if self.graph is None or _form(leaves, layout) != self.form:
             return self.eager(batches)
@@ -81,23 +93,24 @@ class GraphedStep:
         if self.graph is None:
             yield
             return
-        before = python_digests(self.task, self.optimizers, self.device)
-        yield
-        after = python_digests(self.task, self.optimizers, self.device)
         # A step that changed a metric object would not be a graph, so this one uses none.
-        metrics = {type(each).__name__ for each in metric_objects.of(self.task).values()}
-        changed = python_state.changes(before, after)
-        if changed := [name for name in changed if name.partition(".")[0] not in metrics]:
+        before = watch(self.task, self.optimizers, self.device, without=metric_objects.is_metric)
+        yield
+        if changed := changes_in_python(before):
             self.give_up(f"{who} changed {changed[0]} in Python")
 
+    @property
+    def has_given_up(self) -> bool:
+        return self.graph is None and not self.warmup_left
+
     def give_up(self, reason: str) -> None:
-        if self.graph is not None or self.warmup_left:
+        if not self.has_given_up:
             self.graph, self.warmup_left = None, 0
             say(f"The step runs eagerly from now on, because {reason}.")
 
     def _watch_and_capture(self, batches: list[Batch]) -> Logged:
         """One more eager step, watched; then the capture, if every rank can do it."""
-        before = self._host_state()
+        before, attributes = _host_state(), watch(self.task, self.optimizers, self.device)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
@@ -105,7 +118,6 @@ class GraphedStep:
                 logged = self.eager(batches)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        after = self._host_state()
         found = []
         if not all(map(is_capturable, self.optimizers)):
             found.append("its optimizer is neither fused nor capturable")
@@ -115,7 +127,8 @@ class GraphedStep:
             if "called a synchronizing" in str(warning.message):
                 line = f"{Path(warning.filename).name}:{warning.lineno}"
                 found.append(f"it waits for the GPU at {line}")
-        found += python_state.changes(before, after)
+        found += [what for what, state in _host_state().items() if state != before[what]]
+        found += [f"it changes {name} in Python" for name in changes_in_python(attributes)]
         for leaf in tree_flatten(batches)[0]:
             if isinstance(leaf, Tensor) and not leaf.is_cuda:
                 found.append("its batch holds a tensor on the CPU")
@@ -129,15 +142,6 @@ class GraphedStep:
         else:
             say("The step now replays as one CUDA graph.")
         return logged
-
-    def _host_state(self) -> dict[str, Any]:
-        """What a replay would not advance, each under the sentence that says so."""
-        attributes = python_digests(self.task, self.optimizers, self.device)
-        return {
-            "it draws random numbers on the CPU": seeding.host_state(),
-            "gather() exchanges sizes on the CPU": distributed.groups.gathers,
-            **{f"it changes {name} in Python": value for name, value in attributes.items()},
-        }
 
     def _capture(self, batches: list[Batch]) -> str:
         """Records the step without running it. Returns what went wrong, if anything."""
@@ -162,15 +166,35 @@ class GraphedStep:
         return ""
 
 
-def python_digests(
-    task: nn.Module, optimizers: Sequence[Optimizer], device: torch.device
-) -> dict[str, Any]:
-    """Of all that the task and its optimizers keep in Python."""
-    found: dict[str, Any] = python_state.digests(task.modules(), device)
-    for number, optimizer in enumerate(optimizers):
-        for name, value in vars(optimizer).items():
-            found[f"optimizer {number}'s {name}"] = python_state.digest(value, device)
-    return found
+def _host_state() -> dict[str, Any]:
+    """What a replay would not advance, each under the sentence that says so."""
+    return {
+        "it draws random numbers on the CPU": seeding.host_state(),
+        "gather() exchanges sizes on the CPU": distributed.groups.gathers,
+    }
+
+
+def watch(
+    task: nn.Module,
+    optimizers: Sequence[Optimizer],
+    device: torch.device,
+    without: Callable[[Any], bool] = lambda _: False,
+) -> Snapshot:
+    """All that the task and its optimizers keep in Python, with their hooks and modes."""
+
+    def remember(value: Any) -> str:
+        if isinstance(value, Tensor) and value.device == device:
+            # A graph follows changes in place, but not `x.data = y`.
+            return f"{value.data_ptr()} {value.requires_grad}"
+        return contents.digest(value)
+
+    roots = dict(task.named_modules(prefix="task")) | {"optimizers": list(optimizers)}
+    return Snapshot(roots, remember, lambda value: None if without(value) else walking.parts(value))
+
+
+def changes_in_python(since: Snapshot) -> list[str]:
+    changed = [p for p, old in since.contents.items() if since.has_changed(since.objects[p], old)]
+    return [change.name for change in since.replaced()] + changed
 
 
 def _form(leaves: list[Any], layout: Any) -> tuple:

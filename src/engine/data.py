@@ -40,6 +40,10 @@ def what_is_left(batch: Batch) -> Batch:
     return batch.batch if isinstance(batch, Incomplete) else batch
 
 
+def size_of(batch: Batch, asked_for: int) -> int:
+    return sum(batch.kept) if isinstance(batch, Incomplete) else asked_for
+
+
 @dataclass(frozen=True)
 class Plan:
     """Says which samples this rank takes. A `Split` only has to fetch them."""
@@ -112,6 +116,7 @@ class Split(ABC):
 
     size: int | None = None  # None for a stream
     paths: list[str] | None = None  # each sample's file, for predictions.csv
+    keeps_order = True  # or a batch's rows may not be its samples in order, and get no index
 
     @abstractmethod
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:

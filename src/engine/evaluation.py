@@ -12,14 +12,23 @@ from ..utils import activity, distributed, seeding, signals
 from ..utils.errors import Interrupted, RunFailed
 from ..utils.logging.console import warn
 from ..utils.logging.media import Media
-from ..utils.metrics import Mean, MetricAccumulator, Metrics, Rows, Sum, accumulator
-from . import metric_objects, python_state, rows, weights
+from ..utils.metrics import (
+    Mean,
+    MetricAccumulator,
+    Metrics,
+    Rows,
+    Sum,
+    accumulator,
+    samples_in_batch,
+)
+from . import metric_objects, rows, weights
+from .attributes import Attributes
 from .data import Incomplete, Plan, Split, is_sharded
 from .modes import eval_mode
 from .parallel.whole_weights import whole_weights
 from .precision import autocast
-from .python_state import UnsavedState
 from .rows import Column, Piece
+from .snapshot import Snapshot, copy_unless_large
 from .task import Outputs, Task
 
 FETCH_EVERY = 64  # batches, so that their small tensors do not pile up on the device
@@ -43,28 +52,32 @@ class Validator:
     every: int
     total: int  # the last step is always validated
     evaluator: "Evaluator"
-    is_first: bool = True  # of this launch
+    attributes: Attributes
 
     def is_due(self, step: int) -> bool:
         return bool(self.splits) and (step % self.every == 0 or step == self.total)
 
     def run(self, task: Task, wants_stop: Callable[[], bool]) -> Scores | None:
-        with activity.timed("validation"):
-            unsaved = UnsavedState([task]) if self.is_first else None
-            before = _marks(task)
+        with activity.timed("validation"), metric_objects.not_computing_partial_ones(task):
+            before, attributes = _marks(task), self.attributes.before_validation()
             scores = self.evaluator.score_all(task, self.splits, wants_stop)
+            self.attributes.after_validation(attributes, is_complete=scores is not None)
         # The task's code may have been cut short with other weights in place, such as an average.
         if scores is None and signals.stop.has_cut_short and _marks(task) != before:
             details = "It ends without saving again: the validation was changing the weights."
             raise Interrupted(signals.stop.number, details)
-        if unsaved and scores:
-            unsaved.warn_of_changes("A validation", "Only rank 0 runs score()")
-        self.is_first = False
         return scores
 
 
 def _marks(task: Task) -> list[float]:
     return weights.checksums([*task.parameters(), *weights.buffers_by_name(task).values()]).tolist()
+
+
+def kept_outside_the_model(task: Task, since: Snapshot) -> list[str]:
+    """What has changed. Inside the model, only buffers count: the rest are usually caches."""
+    buffers = {f"task.{name}" for name in weights.buffers_by_name(task)}
+    names = (change.name for change in since.changes())
+    return [name for name in names if name in buffers or not name.startswith("task.model.")]
 
 
 def _never() -> bool:
@@ -89,7 +102,6 @@ class Evaluator:
     # For a task whose `evaluate` keeps state, such as a metric object. It must see every batch.
     on_rank_zero: bool = False
     has_warned: bool = False
-    fed_in_evaluation: set[str] = field(default_factory=set)  # metric objects, on this rank
 
     def score_all(
         self, task: Task, splits: Mapping[str, Split], wants_stop: Callable[[], bool] = _never
@@ -110,7 +122,6 @@ class Evaluator:
         self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool] = _never
     ) -> Scores | None:
         """Scores `split`, or returns None if any rank was asked to stop before it was through."""
-        fed_in_training = metric_objects.updated(task) - self.fed_in_evaluation
         with whole_weights(task), eval_mode(task):
             if self.plan.world_size == 1 or self.on_rank_zero:
                 whole = replace(self.plan, world_size=1)
@@ -118,16 +129,13 @@ class Evaluator:
                 if self.plan.rank == 0:
                     share = self._evaluate_batches(task, split, name, whole, wants_stop)
             else:
-                before = metric_objects.kept_in_python(task)
+                before = Snapshot.of(task, with_buffers=True, remember=copy_unless_large)
                 share = self._evaluate_batches(task, split, name, self.plan, wants_stop)
                 share.stopped |= not self._catch_up_if_needed(task, split, name, before, wants_stop)
-                self.fed_in_evaluation = metric_objects.updated(task) - fed_in_training
 
             # The ranks add up their means, and send their rows to rank 0.
-            own = share.stopped, share.samples, share.unreadable, fed_in_training
-            stopped, samples, unreadable, updated = zip(
-                *distributed.all_gather_object(own), strict=True
-            )
+            own = share.stopped, share.samples, share.unreadable
+            stopped, samples, unreadable = zip(*distributed.all_gather_object(own), strict=True)
             if any(stopped):
                 return None
             metrics = {f"{name}/{key}": value for key, value in share.sums.all_reduce().items()}
@@ -139,11 +147,7 @@ class Evaluator:
 
             def score() -> dict[str, float] | None:
                 seeding.seed_all("score", self.plan.seed, device=self.plan.device)
-                with (
-                    metric_objects.not_computing(task, set().union(*updated[1:])),
-                    suppress(signals.CutShort),
-                    signals.leaving_if_stuck(signals.EVALUATION),
-                ):
+                with suppress(signals.CutShort), signals.leaving_if_stuck(signals.EVALUATION):
                     numbers, own_media = numbers_and_media(task.score(columns), name, "score()")
                     media.update(own_media)
                     count = f"{name}/samples"  # unless the task uses that name itself
@@ -158,14 +162,14 @@ class Evaluator:
         return Scores(metrics, media, skipped, columns, places)
 
     def _catch_up_if_needed(
-        self, task: Task, split: Split, name: str, before: dict[str, Any], stop: Callable[[], bool]
+        self, task: Task, split: Split, name: str, before: Snapshot, stop: Callable[[], bool]
     ) -> bool:
         """The trial before training sees one batch, but a task may keep state of a rare sample.
 
         Rank 0 then evaluates the other ranks' batches too. Next time, it takes them all at once.
         Returns False if a stop came first.
         """
-        own = python_state.changes(before, metric_objects.kept_in_python(task))
+        own = kept_outside_the_model(task, before)
         kept = [each for names in distributed.all_gather_object(own)[1:] for each in names]
         if not kept or not self.take_on_rank_zero(kept[0], [split]):
             return True
@@ -209,7 +213,7 @@ class Evaluator:
 
                 number = turn * plan.world_size + plan.rank  # the batch's place in the whole split
                 seeding.seed_all("evaluate", plan.seed, number, device=plan.device)
-                with autocast(plan.device, self.dtype):
+                with autocast(plan.device, self.dtype), samples_in_batch(size):
                     outputs = task.evaluate(batch)
                 share.sums.add(number, sort_outputs(outputs, piece))
                 if (turn + 1) % FETCH_EVERY == 0:

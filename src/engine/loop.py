@@ -36,7 +36,7 @@ def train(
         takes_step = not state.owes_validation
         if takes_step:
             activity.current.step = state.step + 1
-            train_step(state.skipped.unwrap(next(batches)), state.step)
+            train_step(state.skipped.noting(next(batches)), state.step)
             state.step += 1
             state.owes_validation = validator.is_due(state.step)
 
@@ -54,6 +54,8 @@ def train(
         first_bad_step = train_step.metrics.fetch()
         decision = stop_sync.agree(step, first_bad_step)
         state.skipped.agree(train_step.metrics.take_skipped_steps())
+        if logs:
+            train_step.check_ranks_agree(step)
 
         # Callbacks come before the validation, so the weights that are scored are those saved.
         if calls_back:

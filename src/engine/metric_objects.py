@@ -1,4 +1,4 @@
-"""State that a task keeps for its metrics. Each rank has its own, and `score` sees rank 0's."""
+"""torchmetrics objects that a loss updates. Each rank has its own, and `score` sees rank 0's."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,46 +7,37 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from ..utils import torch_private
+from ..utils import distributed
 from ..utils.errors import RunFailed
-from . import python_state
+from .snapshot import Snapshot, fingerprint
 from .task import Task
 
 
-def of(task: nn.Module) -> dict[str, Any]:
-    """By name: the torchmetrics objects among the submodules, and in plain lists and dicts."""
-    found = dict(task.named_modules())
-    for name, value in torch_private.own_values(task).items():
-        for number, leaf in enumerate(torch_private.tree_leaves(value)):
-            if isinstance(leaf, nn.Module):
-                found |= leaf.named_modules(prefix=f"{name}[{number}]")
-    return {name: module for name, module in found.items() if hasattr(module, "update_called")}
-
-
-def kept_in_python(task: Task) -> dict[str, Any]:
-    """Of the task itself, and of its parts without weights. Models are left out, for speed."""
-    parts = [part for part in task.children() if next(part.parameters(), None) is None]
-    return python_state.digests([task, *(each for part in parts for each in part.modules())], None)
-
-
-def updated(task: Task) -> set[str]:
-    """The torchmetrics objects that hold samples of this rank."""
-    return {name for name, each in of(task).items() if each.update_called}
+def is_metric(value: Any) -> bool:
+    return isinstance(value, nn.Module) and hasattr(value, "update_called")
 
 
 @contextmanager
-def not_computing(task: Task, names: set[str]) -> Iterator[None]:
-    """These metric objects hold samples on other ranks too, so rank 0's value would be wrong."""
-
-    def refuse(name: str) -> NoReturn:
-        raise RunFailed(
-            f"score() computes the metric {name}, but each rank has updated its own copy of it, "
-            "with its own samples. In loss(), return a Mean or a Sum instead."
-        )
-
-    with ExitStack() as undo:
-        for name in names:
-            metric = of(task)[name]
-            undo.callback(setattr, metric, "compute", metric.compute)
-            metric.compute = partial(refuse, name)
+def not_computing_partial_ones(task: Task) -> Iterator[None]:
+    """Every rank enters this. A metric whose state differs by rank would give a wrong value."""
+    if not distributed.connected():
         yield
+        return
+    objects = Snapshot.of(task, remember=lambda _: "").objects
+    metrics = {path: each for path, each in objects.items() if is_metric(each)}
+    ranks = distributed.all_gather_object(
+        {path: fingerprint(metric.metric_state) for path, metric in metrics.items()}
+    )
+    with ExitStack() as undo:
+        for path, metric in metrics.items():
+            if len({states.get(path) for states in ranks}) > 1:
+                undo.callback(setattr, metric, "compute", metric.compute)
+                metric.compute = partial(_refuse, path.removeprefix("task."))
+        yield
+
+
+def _refuse(name: str) -> NoReturn:
+    raise RunFailed(
+        f"score() computes the metric {name}, but each rank has updated its own copy of it, "
+        "with its own samples. In loss(), return a Mean or a Sum instead."
+    )

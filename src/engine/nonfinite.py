@@ -5,25 +5,22 @@ and skips its own update. Whatever else a step changes is copied before, and put
 `torch.where`. So no step waits for the GPU, and the step can still be a CUDA graph.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW
 
-from ..utils import distributed, dtensors, torch_private
+from ..utils import contents, distributed, dtensors, torch_private
 from ..utils.metrics import SKIPPED, Metrics, Sum
-from . import optimizers, python_state
+from . import optimizers
+from .snapshot import Snapshot
 from .task import Task, has_after_step
-from .weights import can_be_overwritten, values_of
+from .weights import values_of
 
 if TYPE_CHECKING:
     from .step import PhaseStep
-
-_HOLDERS = (Tensor, list, dict)
 
 
 class NonFiniteGuard:
@@ -39,13 +36,10 @@ class NonFiniteGuard:
 
     def begin_step(self) -> None:
         self.bad.zero_()
-        self.attributes = dict(self._tensor_attributes())
-        tensors = [*self.loss_scales, *torch_private.tree_leaves(list(self.attributes.values()))]
+        tensors = list(self.loss_scales)
         if has_after_step(self.task):  # it may keep a moving average
             tensors += self.task.parameters()
         self.backups: list[Callable[[], None]] = []
-        for module in filter(python_state.has_extra_state, self.task.modules()):
-            self.backups.append(partial(module.set_extra_state, deepcopy(module.get_extra_state())))
         # A phase has already stepped by the time that a later one turns out to be bad.
         for phase in self.phases[:-1]:
             tensors += phase.weights
@@ -53,9 +47,9 @@ class NonFiniteGuard:
                 tensors += _state_tensors(phase)
             else:
                 self.backups.append(phase.optimizer_state.backup())
-        tensors = list(map(dtensors.local, tensors))
-        self.copies = {t: t.detach().clone() for t in filter(self._can_change, tensors)}
-        self.copies.pop(self.task.steps_done, None)
+        # `data` is another object than the weight, which a snapshot would leave alone.
+        self.known = {id(tensor): dtensors.local(tensor).data for tensor in tensors}
+        self.before = Snapshot.of(self.task, {"engine": self.known}, with_buffers=True)
 
     def allows_update(self, phase: "PhaseStep", logged: list[Metrics]) -> bool:
         """Judges a phase's loss and gradients. False if the caller has to leave the update out."""
@@ -81,49 +75,25 @@ class NonFiniteGuard:
         return not optimizers.can_have_graph(self.device) and bool(self.bad)
 
     def undo_if_bad(self) -> Metrics:
-        bad = self.bad > 0
+        bad, before = self.bad > 0, self.before
+        pairs = [(before.objects[path], copy) for path, copy in before.contents.items()]
         for phase in filter(_skips_on_device, self.phases[:-1]):
-            for tensor in _state_tensors(phase):
-                if tensor not in self.copies:  # made in this step, and it began at zero
-                    self.copies[tensor] = torch.zeros_like(tensor)
-        resized = {}
-        for tensor, copy in self.copies.items():
-            if tensor.shape == copy.shape:
-                torch.where(bad, copy, tensor.detach(), out=tensor.detach())
-            else:
-                resized[tensor] = copy
+            new = (dtensors.local(t) for t in _state_tensors(phase) if id(t) not in self.known)
+            pairs += [(tensor, torch.zeros_like(tensor)) for tensor in new]  # they began at zero
 
-        # Only Python can undo the rest, so here the flag is read back.
-        now = dict(self._tensor_attributes())
-        replaced = [key for key, old in self.attributes.items() if now.get(key, old) is not old]
-        if (resized or replaced or self.backups) and bad:
-            for tensor, copy in resized.items():
-                tensor.data = copy
-            for module, name in replaced:
-                setattr(module, name, self.attributes[module, name])
+        needs_python = bool(self.backups or before.extra_states or any(before.replaced()))
+        for value, copy in pairs:
+            is_here = isinstance(value, Tensor) and value.device == self.device
+            if is_here and contents.are_alike(value, copy):
+                torch.where(bad, copy, value.detach(), out=value.detach())
+            else:
+                needs_python = needs_python or before.has_changed(value, copy)
+        if needs_python and bad:  # only here is the flag read back
+            before.restore()
             for undo in self.backups:
                 undo()
-        self.copies, self.backups = {}, []
+        del self.before, self.backups
         return {SKIPPED: Sum(self.bad.clone())}
-
-    def _tensor_attributes(self) -> Iterator[tuple[tuple[nn.Module, str], object]]:
-        """Buffers, and other attributes that hold tensors without gradients."""
-        for module in self.task.modules():
-            buffers = torch_private.persistent_buffers(module)
-            for name, value in torch_private.own_values(module).items():
-                leaves = torch_private.tree_leaves(value) if isinstance(value, _HOLDERS) else ()
-                if name in buffers or any(_is_state(leaf) for leaf in leaves):
-                    yield (module, name), value
-
-    def _can_change(self, tensor: object) -> bool:
-        is_here = isinstance(tensor, Tensor) and tensor.device == self.device
-        return is_here and can_be_overwritten(tensor)  # type: ignore[arg-type]
-
-
-def _is_state(leaf: object) -> bool:
-    return (
-        isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) and not leaf.requires_grad
-    )
 
 
 def _skips_on_device(phase: "PhaseStep") -> bool:
@@ -134,4 +104,4 @@ def _skips_on_device(phase: "PhaseStep") -> bool:
 def _state_tensors(phase: "PhaseStep") -> list[Tensor]:
     states = [state for part in optimizers.parts(phase.optimizer) for state in part.state.values()]
     values = [value for state in states for value in state.values()]
-    return [dtensors.local(value) for value in values if isinstance(value, Tensor)]
+    return [value for value in values if isinstance(value, Tensor)]

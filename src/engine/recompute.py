@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ..utils import torch_private
 from ..utils.errors import Refused
 from .blocks import is_block
-from .parallel.snapshot import Snapshot
+from .snapshot import Snapshot
 
 
 def turn_on(task: nn.Module) -> None:
@@ -42,15 +42,15 @@ def _turn_on_within(module: Any) -> int:
 def _recomputed(block: nn.Module, forward: Callable, *arguments: Any, **options: Any) -> Any:
     if not (block.training and torch.is_grad_enabled()):
         return forward(*arguments, **options)
-    modules, run = list(block.modules()), partial(forward, **options)
-    if not any(map(torch_private.persistent_buffers, modules)):
+    run = partial(forward, **options)
+    if not any(map(torch_private.persistent_buffers, block.modules())):
         return checkpoint(run, *arguments, use_reentrant=False)
-    before = Snapshot(modules, [])
+    before = Snapshot.of(block, with_buffers=True)
 
     @contextmanager
     def as_the_first_time() -> Iterator[None]:
         """Or BatchNorm would count the batch twice."""
-        after = Snapshot(modules, [])
+        after = Snapshot.of(block, with_buffers=True)
         before.restore()
         try:
             yield

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..utils import distributed
 from ..utils.errors import RunFailed
 from ..utils.logging.console import warn
-from .data import Batch, Incomplete, what_is_left
+from .data import Batch, Incomplete
 
 
 @dataclass
@@ -19,12 +19,12 @@ class Skipped:
     samples: list[str] = field(default_factory=list)  # each counts once, in however many epochs
     unshared: dict[str, str] = field(default_factory=dict)  # what only this rank knows so far
 
-    def unwrap(self, batches: list[Batch]) -> list[Batch]:
-        """A step's batches as the task gets them. Notes the samples that they lack."""
+    def noting(self, batches: list[Batch]) -> list[Batch]:
+        """Notes the samples that a step's batches lack, and passes the batches on."""
         for batch in batches:
             if isinstance(batch, Incomplete):
                 self.unshared |= batch.unreadable_in("train")
-        return [what_is_left(batch) for batch in batches]
+        return batches
 
     def agree(self, steps: Iterable[int]) -> None:
         """A collective, if samples may be skipped. All ranks know the same `steps` already."""

@@ -3,8 +3,8 @@
 `PhaseStep.__call__` has those lines. Most tasks have one phase. A GAN has two, each with its own
 loss and optimizer, and `TrainStep` runs them in order.
 
-On a GPU, `TrainStep.run_eagerly` is recorded once and then replayed as a CUDA graph. So the code in
-it must not read a value back from the GPU, or use a Python number that changes from step to step.
+With `trainer.cuda_graph`, `TrainStep.run_eagerly` is recorded once and then replayed. So its code
+must not read a value back from the GPU, or use a Python number that changes from step to step.
 """
 
 import copy
@@ -17,10 +17,11 @@ from torch import nn
 
 from ..utils import distributed, dtensors, seeding
 from ..utils.errors import RunFailed
-from ..utils.metrics import Mean, Metrics, accumulator
+from ..utils.metrics import Mean, Metrics, accumulator, samples_in_batch
 from . import cuda_graph, optimizers, precision, weights
+from .attributes import Attributes
 from .config import TrainerConfig
-from .data import Batch, Plan
+from .data import Batch, Plan, size_of, what_is_left
 from .freezing import Freezing
 from .nonfinite import NonFiniteGuard
 from .optimizers.rates import LearningRate
@@ -51,13 +52,19 @@ class PhaseStep:
         self.weights = [weight for weight in self.optimizer_state.weights if weight.requires_grad]
         self.loss = strategy.wrap(self.plain_loss, self.weights, self.scaler)
 
-    def __call__(self, batches: list[Batch], guard: NonFiniteGuard | None) -> list[Metrics]:
-        """`batches` is this rank's part of the global batch, in one or several pieces."""
+    def __call__(
+        self,
+        batches: list[Batch],
+        sizes: list[int],
+        guard: NonFiniteGuard | None,
+        same_noise: AbstractContextManager,
+    ) -> list[Metrics]:
+        """`batches` is this rank's part of the global batch, in pieces of these `sizes`."""
         trainer, logged = self.trainer, []
         self.optimizer.zero_grad()
 
-        for batch in self.loss.micro_batches(batches):
-            with precision.autocast(self.device, self.dtype):
+        for batch, size in zip(self.loss.micro_batches(batches), sizes, strict=True):
+            with precision.autocast(self.device, self.dtype), samples_in_batch(size):
                 loss, metrics = self.loss(batch)
             loss.backward(inputs=self.loss.backward_inputs)
             logged.append({name: metric.detach() for name, metric in metrics.items()})
@@ -73,11 +80,12 @@ class PhaseStep:
             if self.loss.logs_shared_values:
                 logged.append({"grad_norm": Mean(dtensors.whole(norm), 1)})
 
-        if self.scaler.is_enabled():  # fp16 skips the update if a gradient has overflowed
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
-            self.optimizer.step()
+        with same_noise:  # on all ranks, if the optimizer draws any
+            if self.scaler.is_enabled():  # fp16 skips the update if a gradient has overflowed
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+            else:
+                self.optimizer.step()
         return logged
 
     def state_dict(self) -> dict[str, Any]:
@@ -102,6 +110,7 @@ class TrainStep:
         plan: Plan,
         steps_done: int,
         total: int,
+        callbacks: Mapping[str, Any],  # by name; their attributes are saved with the task's
     ) -> None:
         self.task, self.trainer, self.strategy, self.plan = task, trainer, strategy, plan
         self.total = total
@@ -116,7 +125,10 @@ class TrainStep:
         }
         self.optimizers = [phase.optimizer for phase in self.phases.values()]
         states = [phase.optimizer_state for phase in self.phases.values()]
-        self.checks = StepChecks(task, self.freezing, states, is_sliced=bool(plan.slices))
+        self.checks = StepChecks(task, self.freezing, states)
+        self.attributes = Attributes(task, callbacks)
+        self.full_sizes = [share.stop - share.start for share in plan.shares()]
+        self.compared_at = steps_done  # the last step after which the ranks were found to agree
         self.uses_graph = cuda_graph.is_wanted(trainer, plan)
         self._start_training()
 
@@ -144,10 +156,11 @@ class TrainStep:
         self.set_rates(steps_done)
 
         self.steps_done = steps_done
-        self.strategy.begin_step(steps_done)  # seeds dropout and other noise
+        self.sizes = list(map(size_of, batches, self.full_sizes))
+        self.strategy.begin_step(steps_done, self.attributes)  # seeds dropout and other noise
         run = self.graph or self.run_eagerly
         with self.strategy.around_step():
-            logged = run(batches)
+            logged = run(list(map(what_is_left, batches)))
         for metrics in logged:
             self.metrics.add(steps_done + 1, metrics)
         self.strategy.after_step()
@@ -160,7 +173,9 @@ class TrainStep:
             guard.begin_step()
         with distributed.in_pieces(self.plan.accumulate, self.plan.slices):
             for prefix, phase in self.active.items():
-                for metrics in phase(batches, guard):
+                draws = self.can_seed and optimizers.may_draw(phase.optimizer)
+                same_noise = self._seeded_for_update(prefix) if draws else nullcontext()
+                for metrics in phase(batches, self.sizes, guard, same_noise):
                     logged.append({prefix + name: each for name, each in metrics.items()})
             with torch.no_grad():
                 self.task.steps_done.add_(1)
@@ -171,10 +186,22 @@ class TrainStep:
                     logged.append(guard.undo_if_bad())
         return logged
 
+    @property
+    def can_seed(self) -> bool:
+        """Slices seed all ranks alike anyway, and a CUDA graph cannot be seeded inside a step."""
+        return not self.plan.slices and (self.graph is None or self.graph.has_given_up)
+
+    @contextmanager
+    def _seeded_for_update(self, prefix: str) -> Iterator[None]:
+        """Afterwards, the next phase's dropout goes on with this rank's own numbers."""
+        plan = self.plan
+        with seeding.preserved(plan.device):
+            seeding.seed_all("update", plan.seed, self.steps_done, prefix, device=plan.device)
+            yield
+
     def _seed_after_step(self) -> None:
         """If `after_step` changes the weights at random, all ranks must draw the same."""
-        seeds_by_rank = self.plan.world_size > 1 and not self.plan.slices
-        if seeds_by_rank and self.graph is None and has_after_step(self.task):
+        if self.plan.world_size > 1 and self.can_seed and has_after_step(self.task):
             seeding.seed_all("after step", self.plan.seed, self.steps_done, device=self.plan.device)
 
     def set_rates(self, steps_done: int) -> None:
@@ -189,8 +216,14 @@ class TrainStep:
 
     # ---- Between steps
 
+    def check_ranks_agree(self, step: int) -> None:
+        if step != self.compared_at:
+            self.strategy.check(step)
+            self.compared_at = step
+
     def synchronize(self, step: int) -> None:
-        """Before the weights are looked at: makes them equal on all ranks, and checks them."""
+        """Before the weights are looked at: checks them, and makes norm statistics equal."""
+        self.check_ranks_agree(step)
         self.strategy.synchronize()
         if distributed.all_reduce_max([not weights.are_finite(self.task)])[0]:
             raise RunFailed(
@@ -210,6 +243,7 @@ class TrainStep:
         return self.graph.watching(who) if self.graph else nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
+        """A collective."""
         self.checks.before_save()
         with optimizers.evaluation_weights(self.optimizers) as training_weights:
             saved = weights.of(self.task)
@@ -217,7 +251,7 @@ class TrainStep:
                 saved = copy.deepcopy(saved)
         saved["training_weights"] = {self.freezing.names[w]: v for w, v in training_weights.items()}
         saved["phases"] = [phase.state_dict() for phase in self.phases.values()]
-        return saved | {"by_hand": self.freezing.state_dict()}
+        return saved | {"by_hand": self.freezing.state_dict()} | self.attributes.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         weights.restore(self.task, saved)
@@ -230,3 +264,4 @@ class TrainStep:
             phase.load_state_dict(saved_phase)
         if "by_hand" in saved:
             self.freezing.load_state_dict(saved["by_hand"])
+        self.attributes.load_state_dict(saved)

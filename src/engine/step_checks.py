@@ -11,21 +11,16 @@ from ..utils.logging.console import warn
 from . import optimizers
 from .freezing import HOW_TO_THAW, Freezing
 from .optimizers.state import OptimizerState
-from .python_state import UnsavedState
+from .snapshot import Snapshot
 from .task import Task
 
 
 class StepChecks:
-    def __init__(
-        self, task: Task, freezing: Freezing, states: Sequence[OptimizerState], is_sliced: bool
-    ) -> None:
+    def __init__(self, task: Task, freezing: Freezing, states: Sequence[OptimizerState]) -> None:
         self.task, self.freezing, self.states = task, freezing, states
         self.optimizers = [part for each in states for part in optimizers.parts(each.optimizer)]
         self.group_counts = self._count_groups()
         self.parameter_names = self._parameter_names()
-        self.on_ranks = "Each rank has its own"
-        if is_sliced:
-            self.on_ranks += ", trainer.slices cannot undo a change inside a list or a tensor"
         self.steps = 0  # of this launch
         self._check_state()
 
@@ -39,12 +34,8 @@ class StepChecks:
             )
         if any(map(torch_private.has_scheduler, self.optimizers)):
             raise _own_scheduler()
-        # The first step gives the optimizers their state, and may fill caches.
-        if self.steps == 1:
+        if self.steps == 1:  # it gives the optimizers their state
             self._check_state()
-            self.unsaved = UnsavedState(list(self.task.modules()))
-        elif self.steps == 2:
-            self.unsaved.warn_of_changes("A step", self.on_ranks)
 
     def before_save(self) -> None:
         names = self._parameter_names()
@@ -65,10 +56,9 @@ class StepChecks:
     def _check_state(self) -> None:
         """Refuses now what would spoil a checkpoint later."""
         trained = {weight for state in self.states for weight in state.weights}
-        for module in self.task.modules():
-            for value in torch_private.tree_leaves(torch_private.own_values(module)):
-                if isinstance(value, LRScheduler) and _holds_any(value.optimizer, trained):
-                    raise _own_scheduler()
+        for value in Snapshot.of(self.task, remember=lambda _: "").objects.values():
+            if isinstance(value, LRScheduler) and _holds_any(value.optimizer, trained):
+                raise _own_scheduler()
         storable.pack(self.task.state_dict())
         for state in self.states:
             storable.pack(state.state_dict(), "The optimizer's state")

@@ -48,13 +48,6 @@ def values_of(tensor: Tensor) -> Tensor:
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
-def can_be_overwritten(tensor: Tensor) -> bool:
-    """Not a sparse tensor, and not an expanded one, whose elements share their memory."""
-    if tensor.layout != torch.strided:
-        return False
-    return not any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
-
-
 def hashes(tensors: Mapping[str, Any]) -> dict[str, str]:
     """For each tensor: the same if, and only if, its type, its shape and all its bits are.
 

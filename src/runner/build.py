@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 from ..data.datasets import from_datasets
 from ..data.loaders import context
 from ..data.loaders.overfit import one_batch
-from ..engine import lazy, phases, precision, recompute, weights
+from ..engine import attributes, lazy, phases, precision, recompute, weights
 from ..engine.callback import Callback, Callbacks
 from ..engine.config import TrainerConfig
 from ..engine.data import Data, Plan, is_sharded, validation_splits
@@ -48,9 +48,12 @@ from .config import (
     SCHEDULER_KEYS,
     Config,
     as_node,
+    find_targets,
     hydra_private,
+    masks,
     resolve,
     schema,
+    trust,
     with_run_dir,
 )
 
@@ -90,15 +93,20 @@ def components(
     filled = _filled(config)
     optimizer, own_schedule = _partial(filled["optimizer"]), schedule(filled["schedule"], total)
 
+    own_callbacks = callbacks(config, data.info)
     make = partial(task_for, saved, config, data.info) if saved else partial(new_task, config, data)
     own_task, strategy = _with_strategy(make, config, data.info, device, saved)
     if trainer.recompute:
         recompute.turn_on(own_task)
     own_phases = phases.by_prefix(own_task, optimizer, own_schedule)
     steps_done = saved["step"] if saved else 0
-    train_step = TrainStep(own_task, own_phases, trainer, strategy, own_plan, steps_done, total)
-    splits = validation_splits(data)
-    validator = Validator(splits, trainer.val_every or epoch, total, Evaluator(own_plan, dtype))
+    by_name = {name: callback for name, (callback, _) in own_callbacks.configured.items()}
+    train_step = TrainStep(
+        own_task, own_phases, trainer, strategy, own_plan, steps_done, total, by_name
+    )
+    splits, evaluator = validation_splits(data), Evaluator(own_plan, dtype)
+    every = trainer.val_every or epoch
+    validator = Validator(splits, every, total, evaluator, train_step.attributes)
     state = _state(config, train_step, validates=bool(splits))
 
     if saved:
@@ -106,7 +114,6 @@ def components(
         train_step.metrics.restore(saved["window"])
         state.load_state_dict(saved)
         train_step.set_rates(state.step - 1)  # that step may still have to be logged
-    own_callbacks = callbacks(config, data.info)
     return Components(
         trainer, data, own_plan, own_task, train_step, own_callbacks, validator, state
     )
@@ -132,7 +139,9 @@ def _with_strategy(
         from ..engine.parallel.fsdp import FSDP  # a slow import
 
         return made, FSDP(trainer, own_plan, made)
-    return made, Slices(own_plan) if trainer.slices else DDP(trainer, own_plan)
+    if trainer.slices:
+        return made, Slices(own_plan, trainer.rank_zero_buffers)
+    return made, DDP(trainer, own_plan)
 
 
 def _steps_for_tokens(trainer: TrainerConfig, data: Data, own_plan: Plan) -> int:
@@ -240,7 +249,7 @@ def task(
         if lazy_weights:  # before the task, which may copy the model
             model.load_state_dict(lazy_weights["model"], strict=False)
         if init_from:
-            _load_what_fits(model, init_from)
+            _load_what_fits(model, init_from, config)
         made = _expect("task", _bound("task", config["task"], facts, model=model)(), Task, "a Task")
     if lazy_weights:
         still_lazy = {k: v for k, v in lazy_weights["task"].items() if k in weights.lazy(made)}
@@ -266,8 +275,14 @@ def restored_task(
 ) -> Task:
     """A task to evaluate, with the weights of `saved`. Every rank calls this."""
     made, _ = _with_strategy(partial(task_for, saved, config, info), config, info, device, saved)
-    weights.restore(made, saved)
-    return made
+    return restore(made, saved)
+
+
+def restore(new: Task, saved: Mapping[str, Any]) -> Task:
+    """Gives a newly built task the weights of `saved`, and the attributes of its rank 0."""
+    weights.restore(new, saved)
+    attributes.restore(new, saved)
+    return new
 
 
 def new_task(config: Config, data: Data, device: torch.device) -> Task:
@@ -287,9 +302,9 @@ def new_task(config: Config, data: Data, device: torch.device) -> Task:
     return made
 
 
-def _load_what_fits(model: nn.Module, source: str) -> None:
+def _load_what_fits(model: nn.Module, source: str, config: Config) -> None:
     path = find_checkpoint(source)
-    saved = _whole_model(checkpoint_file.read(path), model)
+    saved = _whole_model(path, model, config)
     problems = weights.misfits(model.state_dict(), saved)
     fitting = {name: value for name, value in saved.items() if name not in problems}
     listed = first_few(list(problems.values()))
@@ -301,12 +316,17 @@ def _load_what_fits(model: nn.Module, source: str) -> None:
         warn(f"These do not fit, so they keep their initial values:{listed}")
 
 
-def _whole_model(saved: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
+def _whole_model(path: Path, model: nn.Module, config: Config) -> Mapping[str, Any]:
     """The checkpoint's model, with any frozen weights that it has left out."""
+    saved = checkpoint_file.read(path)
     wanted, own = weights.split(saved.get("left_out", {}))["model"], model.state_dict()
     if weights.hashes({name: own[name] for name in wanted if name in own}) != wanted:
         with seeding.preserved():  # this model has others, so that run's own must be built
-            theirs = task(saved["config"], saved["data"]["info"], CPU)
+            stored = masks.revealed(saved["config"], lambda: config)
+            if not config.get("trust"):
+                built = {name: stored[name] for name in ("model", "task")}
+                trust.check(built, path, named=[f"_target_={t}" for t in find_targets(config)])
+            theirs = task(stored, saved["data"]["info"], CPU)
         weights.restore(theirs, saved)
         return theirs.model.state_dict()
     return {name: own[name] for name in wanted} | saved["model"]
@@ -353,8 +373,7 @@ def callbacks(config: Config, info: Mapping[str, Any]) -> Callbacks:
 
 def tracker(config: Config, run_dir: Path, run_id: str, step: int) -> Callable[[], Logger] | None:
     """A function that opens the logger of the `logger` section, for a launch from `step` on."""
-    config = _filled(config)
-    section = config["logger"]
+    section, config = _filled(config)["logger"], masks.masked(_filled(config))
     if "_target_" in section:
         facts = {"run_dir": run_dir, "run_id": run_id, "config": resolve(as_node(config))}
         make = _bound("logger", section, facts)

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..engine import python_state
+from ..engine.snapshot import fingerprint
 from ..engine.task import Task
 from ..utils import activity, distributed, torch_private
 from ..utils.errors import Refused, first_line
@@ -141,7 +141,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, RemovableHandle):
             raise pickle.PicklingError("A copy of it could not remove its hook.")
         if id(item) not in self.names and self.to_compare and isinstance(item, Tensor):
-            return python_state.digest(item)  # its pickle would hold its address
+            return fingerprint(item)  # its pickle would hold its address
         return self.names.get(id(item))
 
 

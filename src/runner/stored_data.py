@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ..data import identity
@@ -14,7 +15,7 @@ from ..utils import distributed
 from ..utils.errors import Refused
 from ..utils.logging.console import muted, say
 from . import build
-from .config import PLAN_KEYS, Config, flatten
+from .config import PLAN_KEYS, Config, flatten, trust
 
 T = TypeVar("T")
 Saved = Mapping[str, Any]  # a checkpoint
@@ -81,6 +82,8 @@ def _record_of_old_run(config: Config, saved: Saved) -> identity.Record | None:
 
     def make() -> identity.Record | None:
         with suppress(Exception), muted():
+            if not config.get("trust"):  # today's data section may not be this one
+                trust.check({"data": then}, Path(config.get("ckpt") or config["run_dir"]))
             data = build.data(saved["config"] | {"data": then | {"num_workers": 0}}, about)
             if (sizes(data), data.fingerprint) == (about["sizes"], about["fingerprint"]):
                 return identity.record(data)

@@ -1,7 +1,6 @@
 """Metrics travel as sums and counts, or as whole rows: never as a mean of means."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,21 @@ from .torch_private import tree_leaves
 
 Sums = dict[str, list[Any]]  # by name: [total, count] of a Mean, or [total] of a Sum
 SKIPPED = "/skipped"  # the name of a Sum that is 1 in a step that was not finite, and was undone
+
+
+class samples_in_batch:
+    """Goes around a task's `loss` or `evaluate`, to tell `Mean.of` the size of its batch."""
+
+    now = 1
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __enter__(self) -> None:
+        samples_in_batch.now = self.size
+
+    def __exit__(self, *_: object) -> None:
+        samples_in_batch.now = 1
 
 
 @dataclass(frozen=True)
@@ -31,14 +45,15 @@ class Mean:
 
     @staticmethod
     def of(values: Tensor) -> "Mean":
-        """The mean of all elements of `values`: one for each sample, token or pixel."""
+        """The mean of all elements of `values`: one for each sample, token or pixel.
+
+        A single number is taken for the mean over the batch, and so counts once for each sample.
+        """
+        if values.dtype in (torch.float16, torch.bfloat16):  # too coarse to add up in
+            values = values.float()
         if values.ndim == 0:
-            advice = 'Give it a value for each sample (reduction="none"), or write Mean(value, 1).'
-            warnings.warn(
-                f"Mean.of got one number, so this is a mean of means. {advice}", stacklevel=2
-            )
-        half = values.dtype in (torch.float16, torch.bfloat16)  # too coarse to add up in
-        return Mean((values.float() if half else values).sum(), values.numel())
+            return Mean(values * samples_in_batch.now, samples_in_batch.now)
+        return Mean(values.sum(), values.numel())
 
     def detach(self) -> "Mean":
         """The same mean, without its gradient."""

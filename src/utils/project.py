@@ -1,12 +1,20 @@
 """The project's name and folders, in a checkout or as an installed package."""
 
+import importlib.util
 import os
+import site
+import sys
+import sysconfig
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 PACKAGE = __name__.partition(".")[0]
 SOURCE = Path(__file__).resolve().parents[1]
 ROOT = SOURCE if (SOURCE / "conf").is_dir() else SOURCE.parent  # holds conf/ and slurm/
+# The parts of the package that run the user's code.
+MACHINERY = ("engine", "runner", "utils", "api", "bootstrap", "kept_code", "eval", "train")
 
 
 def cache_folder(name: str) -> Path:
@@ -15,3 +23,29 @@ def cache_folder(name: str) -> Path:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+@cache
+def is_of_a_library(file: str | Path) -> bool:
+    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    return any(map(Path(file).is_relative_to, libraries))
+
+
+def is_own(module: str) -> bool:
+    """Whether an imported module is the user's code: no library's, and none of the machinery."""
+    package, _, inside = module.partition(".")
+    if package == PACKAGE:
+        return inside.partition(".")[0] not in ("", *MACHINERY)
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return module == "__main__" or (file is not None and not is_of_a_library(file))
+
+
+def import_library(module: str) -> ModuleType:
+    """A module that a stored run names. An import runs code, so only installed packages get one."""
+    if module not in sys.modules:
+        package = module.partition(".")[0]
+        spec = importlib.util.find_spec(package)
+        is_installed = package == PACKAGE or (spec and spec.origin and is_of_a_library(spec.origin))
+        if not is_installed or package in sys.stdlib_module_names or "__main__" in module:
+            raise ImportError(module)
+    return importlib.import_module(module)

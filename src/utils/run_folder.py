@@ -52,7 +52,7 @@ class RunFolder:
         """What a training run may have written here, short of its end."""
         named = [self.config, self.record, self.metrics, self.summary, self.log, self.error]
         named += [self.speed, self.checkpoints, self.live, self._lock_file]
-        others = ("launch-*.diff", "media", "profile", "wandb", "tensorboard")
+        others = ("launch-*.diff", "code-*.zip", "media", "profile", "wandb", "tensorboard")
         found = {path for pattern in others for path in self.path.glob(pattern)}
         return found | set(filter(Path.exists, named))
 
@@ -63,6 +63,9 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         return files.read_json(self.record)
+
+    def launches(self) -> list[dict[str, Any]]:
+        return self.read_record().get("launches", [])
 
     def read_summary(self) -> dict[str, Any]:
         return files.read_json(self.summary)

@@ -1,10 +1,11 @@
-"""Every random draw is seeded from a purpose and a few numbers, so no generator is ever saved."""
+"""Every random draw is seeded from a purpose and a few numbers, so a resumed run repeats it."""
 
 import hashlib
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -69,3 +70,48 @@ def host_state() -> tuple:
         *rest,
         torch.get_rng_state().numpy().tobytes(),
     )
+
+
+# ---- Generators that the user's code has made for itself
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def is_global(generator: Any) -> bool:
+    """scipy and scikit-learn keep hold of NumPy's."""
+    ours = (random.seed.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+    return any(generator is each for each in ours)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    with np.printoptions(threshold=sys.maxsize):
+        return repr(_state(generator)).encode()
+
+
+def copy_state(source: Any, to: Any) -> None:
+    if isinstance(to, torch.Generator):
+        if source.device.type == to.device.type:  # another kind of device draws in another way
+            to.set_state(source.get_state())
+    elif isinstance(to, np.random.Generator):
+        to.bit_generator.state = _state(source)
+    else:
+        (to.setstate if isinstance(to, random.Random) else to.set_state)(_state(source))
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate()

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from . import seeding
 from .dtensors import is_dtensor
 from .errors import Refused
 
@@ -43,6 +44,14 @@ def _unpack_numpy_generator(state: dict) -> np.random.Generator:
     bits = kinds[state["bit_generator"]]()
     bits.state = state
     return np.random.Generator(bits)
+
+
+def _unpack_torch_generator(packed: tuple) -> torch.Generator:
+    device, state = packed
+    if device == "cpu" or torch.cuda.is_available():
+        return torch.Generator(device).set_state(state)
+    # A CPU's generator cannot take a GPU's state, so that becomes its seed.
+    return torch.Generator().manual_seed(seeding.derive(*state.tolist()))
 
 
 # By the name in the file: the type, the way to plain values, and the way back.
@@ -75,7 +84,7 @@ _CONVERSIONS: dict[str, tuple[type, Callable, Callable]] = {
     "torch generator": (
         torch.Generator,
         lambda x: (x.device.type, x.get_state()),
-        lambda x: torch.Generator(x[0] if torch.cuda.is_available() else "cpu").set_state(x[1]),
+        _unpack_torch_generator,
     ),
 }
 

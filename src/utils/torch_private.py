@@ -4,6 +4,7 @@ What only helps to explain a fault gives a neutral answer when torch has changed
 end a run.
 """
 
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
@@ -67,22 +69,51 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return {name: buffer for name, buffer in module._buffers.items() if name not in left_out}
 
 
-def attributes(module: nn.Module) -> dict[str, Any]:
-    """All that a module holds, with each buffer under its own name."""
-    found = vars(module) | module._buffers
-    del found["_buffers"]
-    return {name: value for name, value in found.items() if not _is_of_fsdp(name)}
-
-
-def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
-    """The dict itself, which says which tensor each of the module's buffers is."""
-    return module._buffers
+def namespace(module: nn.Module) -> dict[str, Any]:
+    """All that a module holds, with torch's own dicts of parameters, buffers and hooks."""
+    return {name: value for name, value in vars(module).items() if not _is_of_fsdp(name)}
 
 
 def own_values(module: nn.Module) -> dict[str, Any]:
-    """Its buffers and attributes, without parameters, submodules and hooks."""
+    """Its attributes, buffers and submodules, without parameters and hooks."""
     left_out = _OF_RNN if isinstance(module, nn.RNNBase) else _OF_TORCH
-    return {name: value for name, value in attributes(module).items() if name not in left_out}
+    found = {k: v for k, v in vars(module).items() if k not in left_out and not _is_of_fsdp(k)}
+    return found | module._buffers | module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def is_buffer(module: nn.Module, name: str) -> bool:
+    return name in module._buffers
+
+
+def home_of(module: nn.Module, name: str, value: Any) -> dict[str, Any]:
+    """The dict in which `module` keeps this attribute, buffer or submodule."""
+    if name not in _OF_TORCH:  # a module that is still being put together lacks those dicts
+        if name in vars(module).get("_buffers", ()):
+            return module._buffers
+        if name in vars(module).get("_modules", ()):
+            return module._modules
+        if isinstance(value, nn.Module) and "_modules" in vars(module):
+            vars(module).pop(name, None)
+            return module._modules
+    return vars(module)
+
+
+def hooks(root: nn.Module) -> list[Any]:
+    """Of all its modules and weights."""
+    names = [name for name in _OF_TORCH if name.endswith("_hooks")]
+    holders = [vars(module)[name] for module in root.modules() for name in names]
+    for weight in root.parameters():
+        holders += [weight._backward_hooks or {}, weight._post_accumulate_grad_hooks or {}]
+    return [hook for holder in holders for hook in holder.values()]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def times_changed(tensor: Tensor) -> int:
@@ -183,6 +214,11 @@ def shut_down_workers(loader_iterator: Iterator[Any], *, hurry: bool) -> None:
         loader_iterator._shutdown_workers()  # type: ignore[attr-defined]
     finally:
         settings["MP_STATUS_CHECK_INTERVAL"] = usual
+
+
+def be_killed_with_parent() -> None:
+    """torch's launcher has asked Linux for SIGINT then, which would pass for Ctrl-C."""
+    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
 
 
 def import_for_optimizers() -> None:

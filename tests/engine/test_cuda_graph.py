@@ -1,6 +1,7 @@
 """On a real GPU: a replayed step against the eager one."""
 
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -33,6 +34,7 @@ BASE = [
     "trainer.val_every=12",
     "trainer.log_every=5",
     "trainer.deterministic=true",
+    "trainer.cuda_graph=auto",
     "logger=none",
 ]
 LOADER = [
@@ -188,8 +190,8 @@ def test_a_resumed_graph_gives_the_bits_of_an_unbroken_one(work):
     [
         ("reads", "waits for the GPU at test_cuda_graph.py"),
         ("draws", "draws random numbers on the CPU"),
-        ("mixes", "changes Unreplayable.dice in Python"),
-        ("counts", "changes Unreplayable.calls in Python"),
+        ("mixes", "changes task.dice in Python"),
+        ("counts", "changes task.calls in Python"),
         ("waits", "because"),
     ],
 )
@@ -205,7 +207,7 @@ def test_a_task_that_cannot_be_captured_runs_eagerly_and_says_why(habit, why, ca
 def test_a_callback_that_changes_a_python_attribute_ends_the_graph_and_says_so(capsys):
     callback = f"+callbacks.less={{_target_:{__name__}.LessDropout,every:7}}"
     train("auto", callback)
-    assert "the callback less changed Dropout.p in Python" in capsys.readouterr().out
+    assert re.search(r"callback less changed task\.model\.\S+\.p in", capsys.readouterr().out)
     train("eager", callback, "trainer.cuda_graph=false")
     assert_same_run("auto", "eager")
 
@@ -218,7 +220,7 @@ class CoolsInScore(Classify):
 
 def test_a_validation_that_changes_a_python_attribute_ends_the_graph(capsys):
     train("auto", f"task._target_={__name__}.CoolsInScore")
-    assert "a validation changed CoolsInScore.label_smoothing" in capsys.readouterr().out
+    assert "a validation changed task.label_smoothing" in capsys.readouterr().out
     train("eager", f"task._target_={__name__}.CoolsInScore", "trainer.cuda_graph=false")
     assert_same_run("auto", "eager")
 
@@ -301,6 +303,15 @@ def test_a_compiled_graph_gives_the_bits_of_the_compiled_step():
     train("graph", "trainer.compile=true")
     train("eager", "trainer.compile=true", "trainer.cuda_graph=false")
     assert_same_run("graph", "eager")
+
+
+def test_the_graph_is_off_by_default_and_a_run_that_waits_for_python_suggests_it(capsys):
+    words = ["model=mlp", "logger=none", "trainer.gpus=1", "trainer.max_steps=300"]
+    fit(load_config(words))
+    shown = capsys.readouterr().out
+    assert "replays" not in shown and shown.count("Try trainer.cuda_graph=auto") == 1
+    fit(load_config([*words, "trainer.cuda_graph=auto"]))
+    assert "Try trainer.cuda_graph" not in capsys.readouterr().out
 
 
 def test_evaluation_gives_the_runs_own_scores():

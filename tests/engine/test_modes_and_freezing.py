@@ -8,9 +8,9 @@ from torch import nn
 
 from instep import Mean, Phase, Refused, RunFailed
 from instep.engine import modes
-from tests import curve, kit
+from tests import curve
 from tests.curve import Regress, assert_resumes_exactly, train, weights
-from tests.helpers import assert_same_run, checkpoint, read_notes
+from tests.helpers import assert_same_run, checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -206,95 +206,3 @@ def test_a_phase_may_start_late_and_may_freeze_anothers_weights():
     lines = train(task=Toggles).history
     assert [line["step"] for line in lines if "train/second/loss" in line] == [4, 5, 6, 7, 8]
     assert all("train/first/loss" in line for line in lines)
-
-
-class Anneals(Regress):
-    calls = 0
-
-    def loss(self, batch):
-        self.calls += self.training
-        return super().loss(batch)
-
-    def score(self, rows):
-        self.threshold = 0.5
-        return {}
-
-
-def test_state_that_no_checkpoint_holds_gets_a_warning(capsys):
-    train(task=Anneals)
-    warned = capsys.readouterr().err
-    assert warned.count("A step changes Anneals.calls in Python") == 1
-    assert warned.count("A validation changes Anneals.threshold in Python") == 1
-    train(task=Distils, folder="quiet")
-    assert "in Python" not in capsys.readouterr().err
-
-
-# ---- What a rank changes by itself must not set the ranks apart
-
-
-class Reports(Regress):
-    def loss(self, batch):
-        if self.training:
-            state = [tensor.sum().item() for tensor in self.state_dict().values()]
-            kit.note("state", step=int(self.steps_done), state=state)
-        return super().loss(batch)
-
-
-class JittersOnce(Reports):
-    def after_step(self):
-        if self.steps_done == 5:
-            self.model[0].weight.add_(torch.randn(6, 4) / 100)
-
-
-class DriftsWithItsBatch(Reports):
-    def loss(self, batch):
-        mean = super().loss(batch)
-        if self.training:
-            self.model[4].bias.data += batch[1].mean() / 100
-        return mean
-
-
-class StartsFromItsBatch(Reports):
-    def loss(self, batch):
-        mean = super().loss(batch)
-        if self.training and self.steps_done == 0:
-            self.model[4].bias.data.copy_(batch[1].mean())
-        return mean
-
-
-class KeepsABank(Reports):
-    def __init__(self, model):
-        super().__init__(model)
-        self.register_buffer("bank", torch.empty(0, 4))
-        self.register_buffer("threshold", torch.zeros(()))
-
-    def loss(self, batch):
-        mean = super().loss(batch)
-        if self.training:
-            self.bank = torch.cat([self.bank, batch[0]])  # the ranks' shares differ in size
-        return Mean(mean.total * (1 + self.bank.mean().abs()), mean.count)
-
-    def score(self, rows):
-        self.threshold += 1
-        return {}
-
-
-APART = {
-    task.__name__: task
-    for task in (JittersOnce, DriftsWithItsBatch, StartsFromItsBatch, KeepsABank)
-}
-
-
-@pytest.mark.parametrize("name", APART)
-def test_the_ranks_stay_equal_and_resume_exactly(on_ranks, name):
-    calls = {}
-    for each, task in APART.items():
-        # Only the first validation is a best one, so no save follows the later ones.
-        whole = curve.overrides("trainer.val_every=2", "checkpoint.monitor=val/samples", task=task)
-        calls[each] = whole
-        calls[f"{each}-half"] = [*whole, f"run_dir={each}-resumed", "trainer.max_steps=4"]
-        calls[f"{each}-resumed"] = whole
-    runs = on_ranks("apart", 3, calls)
-    notes = read_notes(runs / f"{name}-notes", "state")
-    assert len(notes) == 24 and len({str((n["step"], n["state"])) for n in notes}) == 8
-    assert_same_run(runs / f"{name}-resumed", runs / name)

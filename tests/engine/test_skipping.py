@@ -3,7 +3,9 @@
 import copy
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -68,6 +70,21 @@ class WithExtraState(Poisoned):
         self.mean = state
 
 
+class WithAttributes(Poisoned):
+    def __init__(self, model, **options):
+        super().__init__(model, **options)
+        self.calls, self.history, self.dice = 0, {"means": []}, np.random.default_rng(0)
+        self.total = SimpleNamespace(on_device=torch.zeros(()), array=np.zeros(2))
+
+    def loss(self, batch):
+        if self.training:
+            self.calls += 1
+            self.history["means"].append(self.dice.random())
+            self.total.on_device += batch[0].mean()
+            self.total.array += 1
+        return super().loss(batch)
+
+
 class TwoPhases(Poisoned):
     """The first phase has already stepped when the second goes wrong."""
 
@@ -77,7 +94,12 @@ class TwoPhases(Poisoned):
 
 
 def poisoned(*extra, steps=(), task=Poisoned, **parts):
-    settings = ["trainer.skip_nonfinite=2", f"+task.steps={list(steps)}", *extra]
+    settings = [
+        "trainer.skip_nonfinite=2",
+        "trainer.rank_zero_buffers=true",
+        f"+task.steps={list(steps)}",
+        *extra,
+    ]
     return curve.overrides(*settings, task=task, model=with_batchnorm, **parts)
 
 
@@ -87,7 +109,7 @@ def train_poisoned(folder, *extra, **options):
 
 def learnt(folder):
     saved = checkpoint(folder)
-    return [saved["model"], saved["task"], saved["phases"]]
+    return [saved["model"], saved["task"], saved["phases"], saved.get("attributes")]
 
 
 WAYS = {
@@ -96,6 +118,7 @@ WAYS = {
     "a bad loss alone": (["+task.how=loss", "trainer.accumulate=2"], {}),
     "fp16": (["trainer.precision=fp16", "trainer.clip_norm=1"], {}),
     "extra state": ([], {"task": WithExtraState}),
+    "attributes": ([], {"task": WithAttributes}),
     "Muon": (["optimizer=muon"], {}),
     "Prodigy": ([], {"optimizer": table.prodigy}),
     "two fused phases": (["optimizer=adamw"], {"task": TwoPhases}),

@@ -1,7 +1,6 @@
 """`trainer.slices`: the same bits on any number of ranks."""
 
 import json
-import re
 from itertools import islice
 from pathlib import Path
 
@@ -126,6 +125,35 @@ class SharesBetweenPhases(kit.Scripted):
         return Mean.of(F.cross_entropy(logits, batch[1], reduction="none"))
 
 
+class RemembersLater(kit.Scripted):
+    scale = 1.0
+
+    def loss(self, batch):
+        if self.training and self.steps_done >= 5:
+            self.scale *= 0.9
+        return super().loss((batch[0] * self.scale, *batch[1:]))
+
+
+class KeepsItsHistory(kit.Scripted):
+    def __init__(self, model):
+        super().__init__(model)
+        self.history, self.dice = [1.0], torch.Generator().manual_seed(0)
+
+    def loss(self, batch):
+        self.history.append(batch[0].mean().item() + torch.rand((), generator=self.dice).item())
+        return super().loss((batch[0] * self.history[-2], *batch[1:]))
+
+
+class CachesActivations(kit.Scripted):
+    def __init__(self, model):
+        super().__init__(model)
+        self.outputs = {}
+        model[0].register_forward_hook(lambda *call: self.outputs.update(first=call[2].detach()))
+
+    def after_step(self):
+        self.model[0].bias.mul_(0.99)
+
+
 class Shakes(Callback):
     def on_step(self, task, step):
         task.model[0].weight.add_(torch.randn(64, 8) / 100)
@@ -159,19 +187,24 @@ EXAMPLES = experiments({"gan": [], "shakespeare": [f"data.root={ROOT / 'README.m
 SHIPPED = {name: [*words, *SMALL] for name, words in {"classify": CNN, **EXAMPLES}.items()}
 SHIPPED["control"] = [*SHIPPED["classify"], "trainer.slices=null"]
 STREAM = ["~data.train", "+data.train={_target_:tests.kit.Stream,size:99}", "data.sharded=false"]
+FIRST_COUNTS = "trainer.rank_zero_buffers=true"
 OTHERS = {
+    "attributes": tiny(task=RemembersLater),
+    "own_attributes": tiny(FIRST_COUNTS, task=KeepsItsHistory),
+    "activations": tiny(task=CachesActivations),
     "early_stop": tiny(
         *("trainer.val_every=2", "+early_stop=loss", "early_stop.patience=1"),
+        "early_stop.min_delta=100",  # no curve gains that much
         f"+callbacks.shake={{_target_:{curve.path(Shakes)},every:3}}",
     ),
     "bf16": tiny("trainer.precision=bf16", "optimizer=muon"),
     "fp16": tiny("trainer.precision=fp16", "trainer.clip_norm=0.5"),
     "counts": tiny(task=kit.Weighted),
     "spectral": tiny("model=bare", model=spectral),
-    "first_batch": tiny("model=bare", model=SetsItselfUp),
-    "max_norm": tiny("model=bare", model=Renormalises),
-    "after_step": tiny(task=Centres),
-    "phases": tiny(task=SharesBetweenPhases),
+    "first_batch": tiny("model=bare", FIRST_COUNTS, model=SetsItselfUp),
+    "max_norm": tiny("model=bare", FIRST_COUNTS, model=Renormalises),
+    "after_step": tiny(FIRST_COUNTS, task=Centres),
+    "phases": tiny(FIRST_COUNTS, task=SharesBetweenPhases),
     "rare": tiny("trainer.skip_nonfinite=2", task=Rare),
     "stream": tiny(*STREAM, f"data.collate={{_target_:{curve.path(mix_up)},_partial_:true}}"),
 }
@@ -283,14 +316,6 @@ class ClampsLater(kit.Scripted):
             self.model[0].weight.data.clamp_(-0.1, 0.1)
 
 
-class RemembersLater(kit.Scripted):
-    scale = 1.0
-
-    def misbehave(self, step):
-        if step >= 5:
-            self.scale *= 0.9
-
-
 def synced():
     return nn.SyncBatchNorm.convert_sync_batchnorm(kit.Net())
 
@@ -326,11 +351,23 @@ def test_a_loss_that_begins_to_change_weights_late_is_named():
         fit_tiny("run", *tiny(task=ClampsLater)[1:])
 
 
-def test_an_attribute_that_begins_to_change_late_gets_one_warning(capsys):
+@pytest.mark.parametrize(
+    ("parts", "named"),
+    [
+        ({"task": KeepsItsHistory}, "task.history"),
+        ({"task": Centres}, "task.latest"),
+        ({"model": SetsItselfUp}, "task.model.bias"),
+    ],
+)
+def test_slices_that_leave_different_values_end_the_run(parts, named):
+    with pytest.raises(RunFailed, match=rf"(?s)By step 1, the slices.*{named}.*gather"):
+        fit_tiny("run", *tiny(*["model=bare"] * ("model" in parts), **parts)[1:])
+
+
+def test_a_counter_counts_steps_and_not_slices():
     fit_tiny("run", *tiny(task=RemembersLater)[1:])
-    assert re.findall(r"Step (\d+) changes (\S+)", capsys.readouterr().err) == [
-        ("5", "RemembersLater.scale")
-    ]
+    (entries,) = checkpoint("run")["attributes"]["ranks"]
+    assert entries == [("task", "scale", pytest.approx(0.9**9))]
 
 
 class OwnCollective(kit.Scripted):
@@ -338,19 +375,9 @@ class OwnCollective(kit.Scripted):
         dist.all_reduce(torch.zeros(1))
 
 
-class DriftsLater(Centres):
-    def after_step(self):
-        if self.steps_done == 5:
-            self.model[-1].bias.add_(self.latest)
-
-
-@pytest.mark.parametrize(
-    ("task", "status", "named"),
-    [(OwnCollective, 2, "own collective"), (DriftsLater, 1, "weights have come to differ")],
-)
-def test_what_shows_only_on_several_ranks_is_named(start, task, status, named):
-    words = ["--config-dir", ROOT / "tests" / "conf", *tiny(task=task), "trainer.gpus=2"]
-    assert named in start(*TRAIN, *words).ends(status).output
+def test_a_collective_of_the_tasks_own_is_refused(start):
+    words = ["--config-dir", ROOT / "tests" / "conf", *tiny(task=OwnCollective), "trainer.gpus=2"]
+    assert "own collective" in start(*TRAIN, *words).ends(2).output
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from functools import partial
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map
 
 from instep import Mean, Task, fit, load_config
-from instep.engine import cuda_graph, optimizers, python_state
+from instep.engine import cuda_graph, optimizers
 from instep.engine.step import TrainStep
 from tests import ROOT
 from tests.engine.tracing import Trace
@@ -65,10 +64,9 @@ def traced(monkeypatch):
             inputs.extend(tree_map(torch.clone, batches))
         tree_map(torch.Tensor.copy_, inputs, batches)  # as for a graph, always the same memory
         parts = [part for each in self.optimizers for part in optimizers.parts(each)]
-        digests = partial(cuda_graph.python_digests, self.task, parts, self.plan.device)
-        trace, before = Trace(), digests()
+        trace, before = Trace(), cuda_graph.watch(self.task, parts, self.plan.device)
         logged = trace.run(run_eagerly, self, inputs)
-        trace.changed = python_state.changes(before, digests())
+        trace.changed = cuda_graph.changes_in_python(before)
         numbers = [n for metrics in logged for m in metrics.values() for n in vars(m).values()]
         trace.calls.append(str(list(map(trace.named, numbers))))
         traces.append(trace)

@@ -15,6 +15,7 @@ from tests import ROOT
 from tests.helpers import TINY
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("release_1.yaml").read_text())
+CHANGED_DEFAULTS = {"cuda_graph": False}  # each has its upgrade step in CHANGELOG.md
 
 
 def module(path):
@@ -67,7 +68,7 @@ def test_every_key_keeps_its_default(file):
         value = content
         for part in key.split("."):
             value = value[part]
-        assert value == default, key
+        assert value == CHANGED_DEFAULTS.get(key, default), key
 
 
 def test_a_root_config_of_the_release_needs_no_later_key(start):

@@ -70,6 +70,7 @@ def test_a_stored_sweep_of_format_1_grows_and_is_compared(start):
     before = contents("sweep/optimizer.lr-0.01")
     settings = ["model=mlp", "model.hidden=2", "logger=none", "trainer.device=cpu"]
     settings += ["trainer.max_steps=4", "trainer.val_every=2", "run_dir=sweep"]
+    settings += ["trainer.cuda_graph=auto"]  # the default of that release
     output = start(*TRAIN, "-m", *settings, "optimizer.lr=0.001,0.01,0.1").ends().output
     assert output.count("Nothing to train") == 2 and "have no effect" not in output
     assert contents("sweep/optimizer.lr-0.01") == before

@@ -1,6 +1,7 @@
 """The real wandb client, offline and against a stand-in server; TensorBoard; a user's logger."""
 
 import json
+import signal
 import struct
 from pathlib import Path
 
@@ -25,8 +26,6 @@ from instep import (
     load_config,
     load_run,
 )
-from instep.runner.launch import snapshot
-from instep.utils.secrets import redact
 from tests import kit
 from tests.helpers import CONF, assert_same_run, contents, fit_tiny, read_notes, summary, wait_for
 from tests.utils.wandb_server import Server
@@ -236,17 +235,41 @@ def test_numbers_and_media_reach_tensorboard_and_the_run_folder():
     assert Path("run/media/val_table_00000010.csv").read_text() == "name,count\n'=1+1,-2\n"
 
 
-def test_a_key_reaches_no_config_diff_or_snapshot(monkeypatch, tmp_path):
-    assert redact(f"+export WANDB_API_KEY='{KEY}'") == "+export WANDB_API_KEY='REDACTED'"
-    Path("slurm").mkdir()
-    Path("slurm/multinode.sh").write_text(f"export WANDB_API_KEY={KEY}\n")
-    monkeypatch.setattr(snapshot, "ROOT", tmp_path)
-    with pytest.raises(Refused, match=r"multinode\.sh holds a W&B API key"):
-        snapshot.plan([])
-    monkeypatch.setenv("WANDB_API_KEY", KEY)
-    with pytest.raises(Refused, match=r"vars\.key holds the W&B API key"):
-        fit_tiny("run", "+vars.key=${oc.env:WANDB_API_KEY}")
-    assert not Path("run").exists()
+def test_a_stopped_run_shows_as_preempted_or_killed_and_never_as_finished(tiny, server):
+    ends = {}
+    for name in ("SIGTERM", "SIGINT"):
+        run = tiny("logger=wandb", f"run_dir={name}", fault=DAWDLE)
+        run.wait_for_note("dawdling")
+        run.process.send_signal(signal.Signals[name])
+        run.ends(128 + signal.Signals[name])
+        ends[name] = server.ends[json.loads(Path(name, "run.json").read_text())["id"]]
+    assert ends == {"SIGTERM": {"preempting": True, "exitcode": 1}, "SIGINT": {"exitcode": 255}}
+
+
+class Mixes(kit.Scripted):
+    def score(self, rows):
+        cells = [[1, torch.tensor(0.5)], ["none", None], [Path("a"), [1, 2]]]
+        return {"table": Table(["name", 2], cells)}
+
+
+def test_a_table_with_mixed_columns_is_logged_and_staged_in_the_runs_folder(tiny, tmp_path):
+    outside = {"WANDB_DATA_DIR": str(tmp_path / "home"), "WANDB_MODE": "offline"}
+    done = tiny("logger=wandb", f"task._target_={__name__}.Mixes", env=outside).ends()
+    assert "failed" not in done.output and "does not take" not in done.output
+    records = list(offline_records(next(Path("run/wandb").glob("offline-run-*/*.wandb"))))
+    history = [values(record.history.item) for record in records if record.HasField("history")]
+    assert as_logged(history) == load_run("run").history
+    staged = [entry.local_path for each in records for entry in each.artifact.manifest.contents]
+    assert staged and all(Path(path).is_relative_to(tmp_path / "run") for path in staged)
+    assert not contents(tmp_path / "home")
+
+
+def test_under_an_agent_a_run_takes_its_id_and_keeps_it_when_the_agent_gives_another(tiny, server):
+    for steps, chosen in ((4, "first"), (8, "second")):
+        agent = {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": chosen}
+        tiny("logger=wandb", f"trainer.max_steps={steps}", env=agent).ends()
+    assert list(server.runs) == ["first"] and server.runs["first"]["sweep"] == "sweep"
+    assert [line["step"] for line in as_logged(server.lines("first"))] == [4, 8]
 
 
 @given(st.lists(st.integers(-500, 500) | st.just(torch.inf), min_size=1))

@@ -13,6 +13,7 @@ class Server(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs = {}  # id -> what the client said about the run
         self.files = defaultdict(dict)  # (id, file) -> line number -> line
+        self.ends = defaultdict(dict)  # id -> how the client said that it ended
         self.artifacts, self.uploads, self.unknown = [], [], []
         self.gone = False
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -88,6 +89,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         request, reply = json.loads(self._body()), {}
         if self.path.endswith("file_stream"):
+            end = {key: request[key] for key in ("preempting", "exitcode") if key in request}
+            self.server.ends[self.path.split("/")[-2]] |= end
             for name, chunk in request.get("files", {}).items():
                 lines = dict(enumerate(chunk["content"], chunk["offset"]))
                 self.server.files[self.path.split("/")[-2], name] |= lines

@@ -4,6 +4,7 @@ A run keeps a `record` of which samples it had in which split. `compare` says ho
 relates to it, for a resume and an evaluation alike. docs/data.md has the rules that follow.
 """
 
+import zlib
 from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
@@ -54,6 +55,14 @@ def record(data: Data) -> Record | None:
         for source, splits in cuts.items()
     ]
     return {"sources": sources}  # the training samples' source is the first
+
+
+def cut_of(data: Data, name: str) -> int | None:
+    """A checksum of the positions that a split takes from its source."""
+    found = origin(data, name)
+    return (
+        None if found is None or found.positions is None else zlib.crc32(found.positions.tobytes())
+    )
 
 
 def _positions(entry: Record, name: str) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """Any `Dataset` is known by position, with some probed samples as its fingerprint.
 
-Every read gets the same seed, so augmentation from the global generators repeats itself. Each probe
-is read twice, and a field that differs even so is left out of every comparison.
+Every read gets the same seed, so augmentation repeats itself. Each probe is read twice, and a field
+that differs even so is left out of every comparison.
 """
 
 import copy
@@ -15,13 +15,15 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from ...utils import seeding
-from . import probes
+from ..loaders import probes
+from ..loaders.generators import OwnGenerators
 from .source import Match, Overlap, Select, Source, few
 
 PROBES, LEAST_PROBES, PROBE_SECONDS = 256, 16, 2.0
 STREAM_PROBES = 32  # a stream is probed at its start
 SKETCHES = 16
 SEARCH_LIMIT, SEARCH_SECONDS = 200_000, 60.0
+VERSION = 2  # of what `describe` gives. The first had no number
 NEARBY = 1000  # samples on each side of a changed probe, in which it may have moved
 
 
@@ -30,6 +32,20 @@ class _Probe:
     digests: dict[str, int]  # by field
     lengths: dict[str, int]  # in bytes; 0 for a label or an index
     sketch: list[float]
+    revised: set[str]  # the fields that a record without a version has read in another way
+    is_whole: bool  # every part of it could be looked at
+
+
+def _probe_of(sample: Any, with_sketch: bool = False) -> _Probe:
+    fields = probes.fields_of(sample)
+    contents = {name: probes.content(value) for name, value in fields.items()}
+    return _Probe(
+        digests={name: probes.digest(data) for name, data in contents.items()},
+        lengths={k: 0 if probes.is_label(fields[k]) else len(contents[k]) for k in fields},
+        sketch=probes.sketch(sample) if with_sketch else [],
+        revised={name for name, data in contents.items() if probes.REVISED in data},
+        is_whole=not any(probes.UNSEEN in data for data in contents.values()),
+    )
 
 
 class Positions(Source):
@@ -43,8 +59,11 @@ class Positions(Source):
         """Passes over samples that are None or unreadable. A stream is read from its start."""
         seeding.seed_all("probe")
         stream = iter(copy.copy(self.samples)) if self.size is None else None
+        generators = OwnGenerators(self.samples if stream is None else None)
+        generators.search()
         for position in positions:
             seeding.seed_all("probe")
+            generators.seed("probe")
             try:
                 sample = self.samples[int(position)] if stream is None else next(stream)
             except Exception:
@@ -58,13 +77,7 @@ class Positions(Source):
         found: dict[int, _Probe] = {}
         deadline = time.monotonic() + seconds
         for position, sample in self._read(positions):
-            fields = probes.fields_of(sample)
-            contents = {name: probes.content(value) for name, value in fields.items()}
-            found[position] = _Probe(
-                {name: probes.digest(data) for name, data in contents.items()},
-                {n: 0 if probes.is_whole_number(fields[n]) else len(contents[n]) for n in fields},
-                probes.sketch(sample) if len(found) < SKETCHES else [],
-            )
+            found[position] = _probe_of(sample, with_sketch=len(found) < SKETCHES)
             if len(found) >= LEAST_PROBES and time.monotonic() > deadline:
                 break
         return found
@@ -95,6 +108,8 @@ class Positions(Source):
         lengths = {k: max(probe.lengths.get(k, 0) for probe in first.values()) for k in steady}
         telling = [k for k, v in steady.items() if lengths[k] and len(set(v)) > 0.9 * len(v)]
         return {
+            "version": VERSION,
+            "is_whole": steady == digests and all(probe.is_whole for probe in first.values()),
             "size": self.size,
             "fingerprint": self.fingerprint,
             "positions": list(first),
@@ -104,7 +119,22 @@ class Positions(Source):
             "sketches": np.array([probe.sketch for probe in first.values() if probe.sketch]),
         }
 
+    def _upgraded(self, described: Mapping[str, Any]) -> Mapping[str, Any]:
+        """An older record, without the fields whose digests have another meaning today."""
+        if "version" in described:
+            return described
+        now = self._read_again(described["positions"]).values()
+        revised = set().union(*(probe.revised for probe in now))
+        return dict(described) | {
+            "version": VERSION,
+            "is_whole": not revised,
+            "digests": {k: v for k, v in described["digests"].items() if k not in revised},
+            "key": None if described["key"] in revised else described["key"],
+            "labels": [name for name in described["labels"] if name not in revised],
+        }
+
     def match(self, described: Mapping[str, Any], in_place: bool) -> Match | None:
+        described = self._upgraded(described)
         size, positions, digests = described["size"], described["positions"], described["digests"]
         if (size is None) != (self.size is None) or (self.size or 0) < (size or 0):
             return None
@@ -145,18 +175,20 @@ class Positions(Source):
         wanted = {described["digests"][key][positions.index(each)]: each for each in changed}
         nearby = {p for each in changed for p in range(max(each - NEARBY, 0), each + NEARBY)}
         near = sorted(p for p in nearby if self.size is None or p < self.size)
-        return any(wanted.get(found, p) != p for p, found in self._digests(near, key))
+        return any(wanted.get(found, p) != p for p, found, _ in self._digests(near, key))
 
-    def _digests(self, positions: Iterable[int], key: str) -> Iterator[tuple[int, int]]:
+    def _digests(self, positions: Iterable[int], key: str) -> Iterator[tuple[int, int, Any]]:
+        """Each position, with the digest of that field and the sample."""
         deadline = time.monotonic() + SEARCH_SECONDS
         self.was_cut_short = False
         for position, sample in self._read(positions):
-            yield position, probes.digest(probes.content(probes.fields_of(sample).get(key)))
+            yield position, probes.digest(probes.content(probes.fields_of(sample).get(key))), sample
             if time.monotonic() > deadline:
                 self.was_cut_short = True
                 return
 
     def search(self, described: Mapping[str, Any], trained: np.ndarray | None) -> Overlap:
+        described = self._upgraded(described)
         key, positions = described["key"], described["positions"]
         if key is None:
             return Overlap(doubt="the run's samples are random at each read, or too much alike")
@@ -166,14 +198,19 @@ class Positions(Source):
         if not has_all:  # a sample that repeats, such as a blank one, may be in any data
             wanted -= {each for each, times in Counter(column).items() if times > 1}
 
-        found, last = [], -1
-        for last, each in self._digests(range(min(self.size or SEARCH_LIMIT, SEARCH_LIMIT)), key):
-            if each in wanted:
+        found, unsure, last = [], 0, -1
+        searched = range(min(self.size or SEARCH_LIMIT, SEARCH_LIMIT))
+        for last, each, sample in self._digests(searched, key):
+            if each in wanted and _is_recorded(_probe_of(sample), described, trained):
                 found.append(last)
+            elif each in wanted:
+                unsure += 1
         is_through = not self.was_cut_short and max(self.size or 0, last + 2) <= SEARCH_LIMIT
         doubt = "" if is_through else f"only its first {last + 1:,} samples were searched"
         if described["size"] is None:
             doubt = f"only the first {len(positions)} samples of the training stream are known"
+        if unsure:
+            doubt = f"{unsure:,} samples are like a training sample in a part, and are scored"
         is_similar = not found and self._is_similar(described)
         return Overlap(found, has_all and is_through, doubt, is_similar)
 
@@ -194,6 +231,16 @@ def trained_digests(described: Mapping[str, Any], trained: np.ndarray | None) ->
     if trained is not None:
         column = column[np.isin(described["positions"], trained)]
     return column.tolist()
+
+
+def _is_recorded(probe: _Probe, described: Mapping[str, Any], trained: np.ndarray | None) -> bool:
+    """Whether it equals a probed training sample, in every field but the labels."""
+    names = [name for name in described["digests"] if name not in described["labels"]]
+    rows = np.array([described["digests"][name] for name in names]).T
+    if trained is not None:
+        rows = rows[np.isin(described["positions"], trained)]
+    own = [probe.digests.get(name, 0) for name in names]
+    return described["is_whole"] and probe.is_whole and own in rows.tolist()
 
 
 def _is_telling(columns: Iterable[list[int]]) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from ...utils import files
 from ...utils.errors import Refused, first_few
 from ...utils.project import cache_folder
-from ..identity.probes import digest
+from ..loaders.probes import digest
 from . import decoding
 
 FACTS = np.dtype(

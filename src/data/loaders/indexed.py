@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, default_collate
 
-from ...engine.data import Batch, Plan, Split
+from ...engine.data import Batch, Plan, Split, size_of
 from ...utils import seeding
+from .epochs import Epochs
+from .generators import OwnGenerators
 from .loading import LoadError, load, load_repeatedly
 from .quick_reading import QuickReader
-from .samples import BatchMaker, size_of, transformed
+from .samples import BatchMaker, transformed
 
 Part = tuple[int, Sequence[int]]  # a batch: its first sample's place in the run, and the indices
 HOW_TO_SKIP = "If a few samples cannot be read, data.skip_unreadable=N leaves up to N of them out."
@@ -33,7 +35,10 @@ class IndexedSplit(Split):
         self.collate = collate or default_collate
         self.indices = range(len(dataset)) if indices is None else indices
         self.size = len(self.indices)
-        self.quick = QuickReader(dataset, transform)
+        self.keeps_order = collate is None
+        self.generators = OwnGenerators(dataset, transform, collate)
+        self.epochs = Epochs(dataset, self.generators)
+        self.quick = QuickReader(dataset, transform, self.generators)
 
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
         def requests() -> Iterator[list[Part]]:
@@ -41,7 +46,7 @@ class IndexedSplit(Split):
             for step, batch in enumerate(self.order(plan, start), start):
                 yield [(step * plan.batch_size + s.start, batch[s].tolist()) for s in shares]
 
-        reader = _Reader(self, ("sample", "train", plan.seed), plan)
+        reader = _Reader(self, ("sample", "train", plan.seed), plan, has_epochs=True)
         return load(reader, requests(), plan, plan.num_workers)
 
     def order(self, plan: Plan, start: int) -> Iterator[np.ndarray]:
@@ -76,12 +81,30 @@ class IndexedSplit(Split):
 
 
 class _Reader(Dataset):
-    def __init__(self, split: IndexedSplit, purpose: tuple, plan: Plan) -> None:
+    def __init__(
+        self, split: IndexedSplit, purpose: tuple, plan: Plan, has_epochs: bool = False
+    ) -> None:
         self.split, self.purpose, self.plan = split, purpose, plan
+        self.epoch_size = has_epochs and split.size - split.size % plan.batch_size
         self.index: int | None = None  # of the sample that is being read
+        self.knows_generators = False
 
     def __getitem__(self, request: list[Part]) -> list[Batch] | LoadError:
+        split = self.split
         try:
+            if self.epoch_size and split.epochs.go_to(
+                request[0][0] // self.epoch_size, self.plan.seed
+            ):
+                self.knows_generators = False
+        except Exception as error:
+            return LoadError(error, f"Rank {self.plan.rank}, starting an epoch,")
+        try:
+            if not self.knows_generators:
+                self.knows_generators = True
+                split.generators.search()
+                batches = [self._batch(*part) for part in request]
+                if not split.generators.search():  # or they were read with an unseeded one
+                    return batches
             return [self._batch(*part) for part in request]
         except Exception as error:
             if self.index is None:
@@ -103,6 +126,7 @@ class _Reader(Dataset):
         for place, index in enumerate(indices, first):
             self.index = index
             seeding.seed_all(*self.purpose, place)
+            split.generators.seed(*self.purpose, place)
             maker.add(split.sample, index, split.name)
         self.index = None
         is_comparable = can_be_quick and not maker.unreadable

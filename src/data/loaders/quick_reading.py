@@ -8,8 +8,9 @@ generator is seeded from then on. While none is in use, `__getitems__` can read 
 from collections.abc import Callable
 from typing import Any
 
-from ...engine.python_state import digest
 from ...utils import seeding, signals
+from . import probes
+from .generators import OwnGenerators
 from .samples import transformed
 
 COMPARED_SAMPLES = 32
@@ -24,9 +25,15 @@ def _has_moved(generator: seeding.HostGenerator, seed: int) -> bool:
     return drawn != expected
 
 
+def _digest(sample: Any) -> object:
+    """A sample that cannot be seen whole equals no other."""
+    content = probes.content(sample)
+    return object() if probes.UNSEEN in content else (type(sample), probes.digest(content))
+
+
 class QuickReader:
-    def __init__(self, dataset: Any, transform: Callable | None) -> None:
-        self.dataset, self.transform = dataset, transform
+    def __init__(self, dataset: Any, transform: Callable | None, own: OwnGenerators) -> None:
+        self.dataset, self.transform, self.own = dataset, transform, own
         self.seeded: list[seeding.HostGenerator] = []
         self.unseeded = list(seeding.HOST_GENERATORS)
         self.left_to_compare, self.has_differed = COMPARED_SAMPLES, False
@@ -55,12 +62,13 @@ class QuickReader:
 
     def _read_once(self, positions: list[int], purpose: tuple, first: int) -> list[Any]:
         dataset, transform = self.dataset, self.transform
-        if self.seeded:
+        if self.seeded or self.own.found:
             samples = []
             for place, position in enumerate(positions, first):
                 seed = seeding.derive(*purpose, place)
                 for generator in self.seeded:
                     generator.seed(seed)
+                self.own.seed(*purpose, place)
                 samples.append(transformed(dataset[position], transform))
             return samples
         if getattr(dataset, "__getitems__", None):
@@ -69,16 +77,16 @@ class QuickReader:
             samples = [dataset[position] for position in positions]
         return samples if transform is None else [transformed(each, transform) for each in samples]
 
-    def digests_to_compare(self, samples: list[Any]) -> list[str]:
+    def digests_to_compare(self, samples: list[Any]) -> list[object]:
         """Of samples that were read the slow way. Take them before `collate` can change any."""
-        return [] if self.has_differed else list(map(digest, samples[: self.left_to_compare]))
+        return [] if self.has_differed else list(map(_digest, samples[: self.left_to_compare]))
 
     def compare(
-        self, expected: list[str], positions: list[int], purpose: tuple, first: int
+        self, expected: list[object], positions: list[int], purpose: tuple, first: int
     ) -> None:
         """A dataset may use a seed without drawing, as with `torch.initial_seed()`. And a
         `__getitems__` may pad its samples to one length. Such a dataset is read the slow way.
         """
         samples = self.read(positions[: len(expected)], purpose, first)
-        self.has_differed = samples is None or list(map(digest, samples)) != expected
+        self.has_differed = samples is None or list(map(_digest, samples)) != expected
         self.left_to_compare -= len(expected)

@@ -30,9 +30,5 @@ class BatchMaker:
         return Incomplete(batch, [sample is not None for sample in self.samples], self.unreadable)
 
 
-def size_of(batch: Batch, asked_for: int) -> int:
-    return sum(batch.kept) if isinstance(batch, Incomplete) else asked_for
-
-
 def transformed(sample: Any, transform: Callable | None) -> Any:
     return sample if transform is None or sample is None else transform(sample)

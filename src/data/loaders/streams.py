@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
-from ...engine.data import Batch, Plan, Split
+from ...engine.data import Batch, Plan, Split, size_of
 from ...utils import activity, seeding, signals
 from ...utils.errors import RunFailed
+from .generators import OwnGenerators
 from .loading import LoadError, load
-from .samples import BatchMaker, size_of, transformed
+from .samples import BatchMaker, transformed
 
 
 class StreamSplit(Split):
@@ -25,6 +26,10 @@ class StreamSplit(Split):
     ) -> None:
         self.stream, self.sharded = stream, sharded
         self.transform, self.collate = transform, collate or default_collate
+        self.keeps_order = collate is None and not sharded
+        # Not the stream's own: it may rely on their seeds, to divide itself among the ranks.
+        self.generators = OwnGenerators(transform, collate)
+        self.generators.search()
 
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
         shares = plan.shares()
@@ -98,6 +103,7 @@ class StreamSplit(Split):
         def read(place: int) -> Any:
             if self.transform is not None:
                 seeding.seed_all(*seed, place)
+                self.generators.seed(*seed, place)
             return transformed(drawn[place], self.transform)
 
         def name(place: int) -> str:
@@ -109,6 +115,7 @@ class StreamSplit(Split):
             maker.add(read, place, name)
         if plan.slices:  # or what `collate` draws would depend on this rank's other slices
             seeding.seed_all(*seed, "collate", places.start)
+        self.generators.seed(*seed, "collate", places.start)
         return maker.batch()
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ...utils import torch_private
 from ...utils.dtensors import in_module, is_dtensor
 from ...utils.errors import Refused
 from ..task import OptimizerFactory, Task
@@ -99,6 +100,14 @@ def can_have_graph(device: torch.device) -> bool:
 def is_capturable(optimizer: Optimizer) -> bool:
     options = [getattr(part, "defaults", {}) for part in parts(optimizer)]
     return all(each.get("fused") or each.get("capturable") for each in options)
+
+
+def may_draw(optimizer: Optimizer) -> bool:
+    """Whether its step may use random numbers. torch's own do not, unless they have hooks."""
+    return any(
+        not type(part).__module__.startswith("torch.optim") or torch_private.has_step_hooks(part)
+        for part in parts(optimizer)
+    )
 
 
 def _has_modes(optimizer: Optimizer) -> bool:

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...utils import dtensors
+from ...utils.contents import are_alike
 from ...utils.torch_private import tree_leaves
-from .. import python_state
+from ..snapshot import fingerprint
 
 NOT_STATE = ("params", "param_names", "param_groups", "defaults", "found_inf")
 # In a checkpoint, a weight or its `id` stands as one of these, with the weight's number.
@@ -38,7 +39,7 @@ class OptimizerState:
         self.arguments: set[str] = set()  # of their constructors: what the config can set
         self.holders = dict(self._find_holders(optimizer, type(optimizer).__name__))
         self.initial = {
-            path: {key: python_state.digest(value) for key, value in self._values(holder).items()}
+            path: {key: self._fingerprint(value) for key, value in self._values(holder).items()}
             for path, holder in self.holders.items()
         }
         self.settings = {
@@ -67,6 +68,9 @@ class OptimizerState:
                         yield from self._find_holders(item, f"{path}.{name}[{number}]")
                     self.walked.add(id(value))
 
+    def _fingerprint(self, value: Any) -> str:
+        return fingerprint(value, left_alone=self.marks)
+
     def _values(self, holder: Holder) -> dict[str, Any]:
         return {
             key: value
@@ -84,7 +88,7 @@ class OptimizerState:
                     continue
                 encoded = self._encode(value)
                 has_tensor = any(isinstance(leaf, Tensor) for leaf in tree_leaves(encoded))
-                if has_tensor or python_state.digest(value) != self.initial[path].get(key):
+                if has_tensor or self._fingerprint(value) != self.initial[path].get(key):
                     running.setdefault(path, {})[key] = encoded
         state = self.state
         return {
@@ -224,11 +228,9 @@ def _put(holder: Any, values: dict[Any, Any]) -> None:
             continue
         if isinstance(present, dict) and isinstance(value, dict):
             _put(present, value)
-        elif isinstance(present, Tensor) and isinstance(value, Tensor) and _alike(present, value):
+        elif (
+            isinstance(present, Tensor) and isinstance(value, Tensor) and are_alike(present, value)
+        ):
             present.detach().copy_(value)
         else:
             holder[key] = value
-
-
-def _alike(one: Tensor, other: Tensor) -> bool:
-    return (one.shape, one.dtype, one.layout) == (other.shape, other.dtype, other.layout)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...utils.metrics import Metrics
+from ..attributes import Attributes
 from ..data import Batch
 from ..task import Loss, Task
 
@@ -54,7 +55,7 @@ class Strategy(ABC):
         """Called for each phase, and again whenever more of its weights start to train."""
 
     @abstractmethod
-    def begin_step(self, steps_done: int) -> None:
+    def begin_step(self, steps_done: int, attributes: Attributes) -> None:
         """Seeds dropout and other noise from the step, so that a resumed run repeats them."""
 
     def around_step(self) -> AbstractContextManager:
@@ -66,8 +67,12 @@ class Strategy(ABC):
         """Makes equal whatever the next step reads. It runs outside the CUDA graph."""
 
     @abstractmethod
+    def check(self, step: int) -> None:
+        """Ends the run if the steps so far have set the ranks' weights or buffers apart."""
+
+    @abstractmethod
     def synchronize(self) -> None:
-        """Makes all of the task's state equal, before it is scored or saved."""
+        """Makes all weights and buffers equal, before they are scored or saved."""
 
     @abstractmethod
     def broadcast_weights(self) -> None:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ...utils import activity, distributed, seeding, torch_private
 from ...utils.errors import Refused, RunFailed, first_few
 from ...utils.metrics import Metrics
+from ..attributes import Attributes
 from ..config import TrainerConfig
 from ..data import Batch, NoSamples, Plan
 from ..task import Loss, Task, measure
@@ -34,7 +35,7 @@ class DDP(Strategy):
         self.task = task
         if self.trainer.sync_batchnorm and self.plan.world_size > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(task)
-        self.replicas = Replicas(task)
+        self.replicas = Replicas(task, self.trainer.rank_zero_buffers)
         with activity.watched("sending the first weights"):
             self.broadcast_weights()
 
@@ -50,12 +51,15 @@ class DDP(Strategy):
         unused = self.trainer.find_unused_parameters
         return DDPLoss(loss, weights, self.task, scaler, self.plan, unused)
 
-    def begin_step(self, steps_done: int) -> None:
+    def begin_step(self, steps_done: int, attributes: Attributes) -> None:
         plan = self.plan
         seeding.seed_all("step", plan.seed, steps_done, plan.rank, device=plan.device)
 
     def after_step(self) -> None:
         self.replicas.after_step()
+
+    def check(self, step: int) -> None:
+        self.replicas.check(step)
 
     def synchronize(self) -> None:
         self.replicas.synchronize()

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ...utils import distributed, dtensors, torch_private
 from ...utils.errors import RunFailed
 from ...utils.metrics import Metrics
+from ..attributes import Attributes
 from ..config import TrainerConfig
 from ..data import Batch, NoSamples, Plan
 from ..task import Loss, Task
@@ -60,8 +61,8 @@ class FSDP(DDP):
             self.hooked.add(weight)
         return FSDPLoss(self, LossModule(loss, [], scaler, self.plan, False), weights)
 
-    def begin_step(self, steps_done: int) -> None:
-        super().begin_step(steps_done)
+    def begin_step(self, steps_done: int, attributes: Attributes) -> None:
+        super().begin_step(steps_done, attributes)
         for checks in self.checks:
             checks.compares_values = self.replicas.steps < 2 or steps_done % COMPARE_EVERY == 0
 

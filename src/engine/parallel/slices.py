@@ -4,48 +4,51 @@ The global batch is cut into a fixed number of slices, and the ranks share these
 happens to a slice depends on the rank that has it:
 
 - Its random numbers follow from the step and its own number.
-- It starts from the state that the step began with. What slice 0 leaves in the buffers, such
-  as BatchNorm's statistics, is what all ranks go on with.
+- It starts from the buffers and attributes that the step began with. All ranks go on with what
+  slice 0 leaves in them. So, as in replicas.py, the other slices must leave the same.
 - Its gradient has a fixed place in one sum, which tree_sum.py works out.
 """
 
+import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...utils import activity, distributed, seeding, torch_private
+from ...utils import activity, distributed, seeding, torch_private, walking
 from ...utils.errors import Refused, RunFailed
-from ...utils.logging.console import warn
 from ...utils.metrics import Metrics
-from .. import python_state
+from ..attributes import Attributes
 from ..data import Batch, Plan
-from ..task import Loss, Task, has_after_step
+from ..snapshot import Change, Snapshot, has_extra_state
+from ..task import Loss, Task
 from ..weights import checksums, with_sparse_gradients
 from . import ParallelLoss, Strategy
 from .loss_module import TINY, LossModule, without_own_backward
-from .replicas import Replicas
-from .snapshot import Attributes, Snapshot
+from .replicas import STATISTICS, Replicas, running_statistics, work_would_be_dropped
 from .tree_sum import TreeSum
 
 WATCHED_STEPS = 2  # at each launch's start, in which the task's habits are found out
+
+Outcome = dict[str, str]  # by the name of each thing that a slice has changed: its fingerprint
 
 
 class Slices(Strategy):
     graph_warmup_steps = 0  # there is no CUDA graph: it could not seed each slice
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, first_counts: bool) -> None:
+        self.plan, self.first_counts = plan, first_counts  # see trainer.rank_zero_buffers
         self.steps = self.steps_done = self.phases_done = 0  # of this launch, the run, this step
+        self.phases = 0
         self.loss_changes_weights = False
         self.late_change = torch.zeros((), dtype=torch.bool, device=plan.device)  # of a weight
-        self.attributes: dict[int, Attributes] = {}  # by slice, within a step
-        self.known_attributes: set[str] = set()  # that steps have changed
-        self.checksums: list[float] = []  # of the weights, when the ranks last compared them
 
     def set_up(self, task: Task) -> None:
-        self.task, self.replicas = task, Replicas(task)
+        self.task, self.replicas = task, Replicas(task, self.first_counts)
+        self.read_after_step = _names_used_by(task, "after_step", set())
         if any(isinstance(module, nn.SyncBatchNorm) for module in task.modules()):
             raise _refusal("SyncBatchNorm needs all slices at once. Use plain BatchNorm")
         with activity.watched("sending the first weights"):
@@ -56,10 +59,14 @@ class Slices(Strategy):
     ) -> ParallelLoss:
         if with_sparse_gradients(self.task) & set(weights):
             raise _refusal("Sparse gradients have no fixed order of sums. Set sparse=False")
+        self.phases += self.steps == 0  # later calls are for the same phases, after a thaw
         return SlicedLoss(self, LossModule(loss, weights, scaler, self.plan, False), weights)
 
-    def begin_step(self, steps_done: int) -> None:
+    def begin_step(self, steps_done: int, attributes: Attributes) -> None:
         self.steps, self.steps_done, self.phases_done = self.steps + 1, steps_done, 0
+        self.attributes, self.start = attributes, Snapshot.of(self.task, with_buffers=True)
+        # By slice. A later phase may read what an earlier one has kept of it, as in a GAN.
+        self.states = dict.fromkeys(self.plan.own_slices(), self.start)
         self.seed("update")
         self.collectives = distributed.collectives_entered()[0] if self.is_watching else 0
 
@@ -73,93 +80,110 @@ class Slices(Strategy):
 
     def each_from_the_same_state(self) -> Iterator[int]:
         """Yields the number of each of this rank's slices, once all is ready for it."""
-        modules, own = list(self.task.modules()), self.plan.own_slices()
-        all_weights: list[Tensor] = list(self.task.parameters())
+        own, all_weights = self.plan.own_slices(), dict(self.task.named_parameters("task"))
         # Copying the weights is costly, and few losses change them.
-        weights = all_weights if self.is_watching or self.loss_changes_weights else []
-        sums = checksums([] if weights else all_weights)
-        # A later phase may read what an earlier one has kept of the same slice, as in a GAN.
-        if self.phases_done == 0:
-            self.attributes = dict.fromkeys(own, Attributes(modules))
-        attributes_before = self.attributes[own.start]
-        start = Snapshot(modules, weights) if len(own) > 1 or weights else _NOTHING
-        after_first, changed = _NOTHING, False
+        copies_weights = self.is_watching or self.loss_changes_weights
+        weights = after_first = Snapshot(all_weights if copies_weights else {})
+        sums = checksums([] if copies_weights else all_weights.values())
+        statistics = {id(each) for m in self.task.modules() for each in running_statistics(m)}
+
+        outcomes, caches, changed_weights = [], {}, False
         for number in own:
-            self.attributes[number].restore()
+            if number > own.start or self.phases_done:
+                self.states[number].restore()
+                weights.restore()
             self.seed(number)
             yield number
-            self.attributes[number] = Attributes(modules)
-            changed = changed or start.differs_in(weights)
-            if number == own.start and len(own) > 1:
-                after_first = Snapshot(modules, weights)
-            (start if number < own[-1] else after_first).restore()
-        self.attributes[own.start].restore()
-        self._warn_of(self.attributes[own.start].replaced_since(attributes_before))
+            of_weights = weights.changes()
+            outcome, cached = self._outcome([*self.start.changes(statistics), *of_weights])
+            outcomes.append(outcome)
+            changed_weights |= bool(of_weights)
+            if number == own.start:
+                caches, after_first = cached, Snapshot(all_weights) if of_weights else weights
+            if self.phases > 1 or (number == own.start and len(own) > 1):
+                self.states[number] = Snapshot.of(self.task, with_buffers=True)
+        if len(own) > 1:
+            self.states[own.start].restore()
+            after_first.restore()
 
-        if not weights:  # `synchronize` reads this, so no step waits for the device
-            self.late_change |= ((checksums(all_weights) - sums).abs() > 0).any()
-        elif distributed.all_reduce_max([changed])[0]:
+        self._go_on_from_first_slice(outcomes, caches)
+        if not copies_weights:  # `check` reads this, so no step waits for all of the weights
+            self.late_change |= ((checksums(all_weights.values()) - sums).abs() > 0).any()
+        elif distributed.all_reduce_max([changed_weights])[0]:
             # A layer may set itself up from the run's first batch, and never again.
             self.loss_changes_weights |= self.steps_done > 0
             self.replicas.broadcast_parameters()
-        self._take_state_of_rank_0(modules)
         self.phases_done += 1
         self.seed("update")  # for an optimizer that draws
 
-    def _warn_of(self, replaced: set[str]) -> None:
-        """The first step may fill caches, and step_checks.py speaks for the second."""
-        if self.steps > WATCHED_STEPS and (new := replaced - self.known_attributes):
-            warn(
-                f"Step {self.steps_done + 1} changes {min(new)} in Python. Each rank has its own, "
-                "and a resumed run starts it anew. If training depends on it, keep it in a buffer.",
-                any_rank=True,
-            )
-        if self.steps > 1:
-            self.known_attributes |= replaced
+    def _outcome(self, changes: list[Change]) -> tuple[Outcome, Outcome]:
+        """What a slice has left for good, and what it has only cached."""
+        kept: Outcome = {}
+        cached: Outcome = {}
+        for change in changes:
+            owner = self.start.objects.get(change.path)
+            if change.attribute in STATISTICS and running_statistics(owner):
+                continue  # a norm layer has put new ones in place of the old
+            outcome = cached if self._is_cache(change) else kept
+            outcome[change.name] = self.start.fingerprint(change.value)
+        return kept, cached
 
-    def _take_state_of_rank_0(self, modules: list[nn.Module]) -> None:
+    def _is_cache(self, change: Change) -> bool:
+        """An activation holds no work that could be dropped, unless `after_step` uses it."""
+        is_derived = isinstance(change.value, Tensor) and change.value.grad_fn is not None
+        is_used_later = re.findall(r"\.(\w+)", change.name)[-1] in self.read_after_step
+        return (is_derived or change.name in self.attributes.caches) and not is_used_later
+
+    def _go_on_from_first_slice(self, outcomes: list[Outcome], caches: Outcome) -> None:
+        first = outcomes[0]
+        distinct = [first, *(outcome for outcome in outcomes if outcome != first)]
+        if not distributed.all_equal((distinct, caches)) or len(distinct) > 1:
+            everyone = [each for rank in distributed.all_gather_object(distinct) for each in rank]
+            names = dict.fromkeys(name for outcome in everyone for name in outcome)
+            differing = [name for name in names if len({each.get(name) for each in everyone}) > 1]
+            if differing and not self.first_counts:
+                raise work_would_be_dropped("slices", self.steps_done + 1, differing)
+            self.attributes.spread_changes_of_rank_zero(self.start)
+        self._take_buffers_of_rank_zero()
+
+    def _take_buffers_of_rank_zero(self) -> None:
         if not distributed.connected():
             return
+        modules = list(self.task.modules())
         if any(map(torch_private.persistent_buffers, modules)):
             self.replicas.broadcast_buffers(modules)
-        for module in filter(python_state.has_extra_state, modules):
+        for module in filter(has_extra_state, modules):
             module.set_extra_state(
                 distributed.on_rank_zero("sending state", module.get_extra_state)
             )
 
     def after_step(self) -> None:
-        if not distributed.connected():
-            return
         if self.is_watching and distributed.collectives_entered()[0] > self.collectives:
             raise _refusal("The task's own collective sees the ranks. Take it out")
-        # `after_step` may use what the loss has kept of this rank's first slice.
-        if has_after_step(self.task):
-            self._take_state_of_rank_0(list(self.task.modules()))
-        if self.is_watching or self.replicas.weights_drift:
-            self.replicas.undo_drift()
+
+    def check(self, step: int) -> None:
+        if distributed.all_reduce_max([self.late_change.item()])[0]:
+            raise RunFailed(
+                f"The loss has changed a weight by step {step}, though it did not in the first "
+                "steps. With trainer.slices, change weights in after_step()."
+            )
+        self.replicas.check(step)
 
     def synchronize(self) -> None:
-        if self.late_change:
-            raise RunFailed(
-                f"The loss has changed a weight by step {self.steps_done + 1}, though it did not "
-                "in the first steps. With trainer.slices, change weights in after_step()."
-            )
-        if not distributed.connected():
-            return
-        self._take_state_of_rank_0(list(self.task.modules()))
-        before, self.checksums = self.checksums, self.replicas.checksums()
-        if distributed.all_equal(self.checksums):
-            return
-        # Rank 0 alone may change them, in `score` or when it evaluates every batch itself.
-        if distributed.all_reduce_max([self.plan.rank > 0 and self.checksums != before])[0]:
-            raise RunFailed(
-                "The ranks' weights have come to differ, so the run would depend on their number. "
-                "With trainer.slices, keep in buffers whatever after_step() takes from the loss."
-            )
-        self.replicas.broadcast_parameters()
+        self.replicas.synchronize()
 
     def broadcast_weights(self) -> None:
         self.replicas.broadcast()
+
+
+def _names_used_by(task: Task, method: str, found: set[str]) -> set[str]:
+    """Adds to `found` what this method of the task mentions, and the methods that it calls."""
+    function: Any = getattr(type(task), method, None)
+    if code := getattr(inspect.unwrap(function), "__code__", None):
+        for name in walking.names_in(code) - found:
+            found.add(name)
+            _names_used_by(task, name, found)
+    return found
 
 
 class SlicedLoss(ParallelLoss):
@@ -203,9 +227,6 @@ class SlicedLoss(ParallelLoss):
 
     def keep_to_own_weights(self) -> None:
         self.backward_inputs = list(self.module.parameters())
-
-
-_NOTHING = Snapshot([], [])
 
 
 def _refusal(reason: str) -> Refused:

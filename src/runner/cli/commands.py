@@ -3,10 +3,12 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from omegaconf import DictConfig
 
+from ...kept_code import ASKS_FOR_RESTART
 from ...utils import signals
 from ...utils.errors import Refused
 from ...utils.logging.console import muted
@@ -15,7 +17,6 @@ from ..config.composing import Composer, given, parse
 from ..jobs.request import Request
 from ..launch import imports, naming, restarts, snapshot
 from ..launch.fork_server import ForkServer
-from ..launch.rank_info import ASKS_FOR_RESTART
 from . import hints, multirun, preparing
 
 CHECK_TIMEOUT = "2m"  # a check that hangs should say so soon
@@ -65,7 +66,8 @@ def _training(arguments: argparse.Namespace, node: DictConfig, server: ForkServe
         has_node_rank = config["launcher"].get("node_rank") is not None
         resume = hints.to_resume(arguments.config_dir, has_node_rank)
         with imports.heavy():
-            return preparing.request(kind, config, hints.as_given(), resume, job)
+            request = preparing.request(kind, config, hints.as_given(), resume, job)
+        return replace(request, config_dir=arguments.config_dir)
 
 
 def _may_restart(arguments: argparse.Namespace) -> bool:

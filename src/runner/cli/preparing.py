@@ -12,8 +12,8 @@ from ...utils.logging.console import warn
 from ...utils.rules import OnResume
 from ...utils.run_folder import LAST, RunFolder, find_checkpoint
 from .. import config as configs
-from ..config import PLAN_KEYS, Config, hydra_conventions, schema
-from ..config.composing import Composer, given
+from ..config import PLAN_KEYS, Config, hydra_conventions, masks, schema, trust
+from ..config.composing import Composer, given, lines
 from ..config.targets import check_targets
 from ..jobs.existing_run import with_rule
 from ..jobs.request import Request
@@ -33,6 +33,7 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
     source = Path(str(run)).expanduser().resolve()
     run_dir = given(overrides, "run_dir")
     stored = _of_branch_point(source, run_dir) if source.is_file() else _of_run(source, run_dir)
+    _check_trust(composer, overrides, source, stored)
     if any(each.key_or_group.startswith("vars.") for each in overrides):
         raise Refused(
             "A stored config is already resolved, so vars has no effect. Set the key itself."
@@ -43,6 +44,14 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
         stored["launcher"]["node_rank"] = None
     others = [each for each in overrides if each.key_or_group != "resume"]
     return _with_moved_table(composer.on_top_of(stored, others), stored)
+
+
+def _check_trust(
+    composer: Composer, overrides: Sequence[Override], source: Path, stored: Config
+) -> None:
+    if given(overrides, "trust") is not True:
+        composer.make_modules_importable()
+        trust.check(stored, source, composer.config_dir, named=lines(overrides))
 
 
 def _with_moved_table(node: DictConfig, stored: Config) -> DictConfig:
@@ -92,12 +101,14 @@ def _of_checkpoint(path: Path) -> Config:
     return stored
 
 
-def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
+def evaluation_config(
+    composer: Composer, overrides: Sequence[Override], with_secrets: Config | None = None
+) -> DictConfig:
     source = given(overrides, "ckpt")
     if source is None:
         raise Refused("There is nothing to evaluate. Name a run or a checkpoint: ckpt=RUN_OR_FILE")
     path = find_checkpoint(Path(str(source)).expanduser().resolve())
-    stored = _of_checkpoint(path)
+    stored = masks.revealed(_of_checkpoint(path), lambda: with_secrets or {})
     own = Composer(composer.config_dir, "eval").compose([])
     # What only training needs may not even be importable here.
     stored |= {"launcher": {}, "callbacks": {}}
@@ -105,6 +116,7 @@ def evaluation_config(composer: Composer, overrides: Sequence[Override]) -> Dict
         stored["logger"] = {}
     for key, value in configs.resolve(own).items():
         stored[key] = stored[key] | value if isinstance(value, dict) else value
+    _check_trust(composer, overrides, path, stored)
     stored |= {"ckpt": str(path), "init_from": None, "resume": None}
     node = composer.on_top_of(stored, [each for each in overrides if each.key_or_group != "ckpt"])
     for key in ("batch_size", "eval_batch_size"):  # data= must not change the scores' batches
@@ -133,6 +145,7 @@ def request(
 def submitted(file: Path) -> Request:
     """Inside a SLURM job: the request that was checked and queued on the login node."""
     request = snapshot.queued_request(file)
+    masks.refuse_masks(request.config)
     imports.use_one_thread_for_slices(request.config)
     from ..launch.start import prepare
 

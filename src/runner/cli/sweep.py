@@ -17,8 +17,10 @@ from ...utils.errors import Refused, RunFailed
 from ...utils.logging.console import complain, say
 from ...utils.logging.progress_bar import ProgressBar
 from ...utils.run_folder import RunFolder
-from ..config import checks, hydra_private
+from ...utils.secrets import redact
+from ..config import checks, hydra_private, masks
 from ..config.composing import Composer, lines, parse
+from ..jobs import code_archive
 from ..jobs.request import Request
 from ..launch import imports
 from ..launch.fork_server import ForkServer
@@ -44,6 +46,7 @@ class Sweep:
         self.server, self.is_search, self.job = server, is_search, job
         self.failed: list[str] = []
         self.queued = self._has_warned = False
+        self.code: str | None = None  # what the first trial has kept, and the others run too
         self._preflighted: set[str] = set()
 
     def grid(self, overrides: Sequence[Override]) -> None:
@@ -79,6 +82,8 @@ class Sweep:
         """Checks one trial."""
         overrides = parse(texts)
         values = {o.key_or_group: o.value() for o in overrides if o.get_key_element() in swept}
+        if masks.masked(values) != values:
+            raise Refused("A sweep names its folders by its values, so it cannot vary a secret.")
         try:
             node = self.composer.for_trial(overrides, number, self.folder)
             node.run_dir = str(self.folder / _name(values))
@@ -97,7 +102,8 @@ class Sweep:
         except Refused as error:
             which = " ".join(lines([o for o in overrides if o.key_or_group in values]))
             raise Refused(f"In the trial {which}: {error}") from None
-        return replace(request, resume_command=""), values
+        own: Any = {"sweep": str(self.folder), "config_dir": self.composer.config_dir}
+        return replace(request, resume_command="", **own), values
 
     def _preflight(self, request: Request) -> None:
         from ..jobs.preflight import run_preflight
@@ -122,14 +128,16 @@ class Sweep:
         from ..launch.start import start
 
         folder = RunFolder(request.config["run_dir"])
+        launches = len(folder.launches())
         say(f"\n=== Trial {label}: {folder.path.name}")
         try:
             # In a process of its own: a crash in one trial must not take the sweep with it.
-            start(request, self.server, apart=True)
+            start(replace(request, code=self.code), self.server, apart=True)
         except (Refused, RunFailed) as error:
             complain(f"Error: {error}")
             self.failed.append(folder.path.name)
-            sweep_table.note(self.folder, {folder.path.name: {"error": str(error)}})
+            sweep_table.note(self.folder, {folder.path.name: {"error": redact(str(error))}})
+        self.code = self.code or code_archive.kept_since(folder, launches)
         signals.raise_if_stopped()  # one that came too late for the trial still ends the sweep
         best = sweep_table.final_best(folder)
         return best["value"] if best else None

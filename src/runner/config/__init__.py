@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ...utils import files
 from ...utils.project import PACKAGE
+from . import masks
 
 Config = dict[str, Any]
 # These stand in `data`, but are not for its target.
@@ -19,6 +20,7 @@ LATER_KEYS = {
     "trainer.strategy": "ddp",
     "trainer.skip_nonfinite": 0,
     "trainer.recompute": False,
+    "trainer.rank_zero_buffers": False,
     "data.skip_unreadable": 0,
     "checkpoint.save_frozen": True,
     "launcher.restarts": 0,
@@ -93,8 +95,9 @@ def find_targets(value: Any) -> list[str]:
 
 
 def settings(config: Config) -> dict[str, Any]:
-    """The flat config, in which an empty section is the same as none."""
-    flat = flatten({key: value for key, value in config.items() if value != {}})
+    """The flat config, to compare runs by. An empty section is the same as none."""
+    config = masks.without_secrets(config)
+    flat = flatten({k: v for k, v in config.items() if v != {} and k != "trust"})
     return flat | {key: value for key, value in LATER_KEYS.items() if key not in flat}
 
 
@@ -125,7 +128,7 @@ def read(path: Path) -> Config:
 
 
 def write(path: Path, config: Config) -> None:
-    """With RUN_DIR as ${run_dir}, which plain OmegaConf can resolve."""
-    escaped = OmegaConf.to_container(as_node(config))
+    """Without secrets, and with RUN_DIR as ${run_dir}, which plain OmegaConf can resolve."""
+    escaped = OmegaConf.to_container(as_node(masks.masked(config)))
     linked = _map_texts(escaped, lambda _, text: text.replace(f"\\{RUN_DIR}", "${run_dir}"))
     files.write_text(path, OmegaConf.to_yaml(linked))

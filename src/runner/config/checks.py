@@ -17,9 +17,8 @@ from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.metric_names import is_held_out, usual_mode
 from ...utils.rules import Count
 from ...utils.run_folder import RunFolder, find_checkpoint
-from ...utils.secrets import holds_key
 from .. import config as configs
-from . import Config, flatten, hydra_private, schema, shown, values
+from . import Config, flatten, hydra_private, masks, schema, shown, values
 
 NEW_TRAINER_KEY = (
     "To add a key of your own, give it a default in conf/trainer/default.yaml and a type in "
@@ -50,6 +49,9 @@ def checked(node: DictConfig) -> Config:
         raise Refused(f"{error.full_key} has no value. Set it: {error.full_key}=...") from None
     except OmegaConfBaseException as error:
         raise Refused(f"{error.full_key}: {first_line(error)}") from None
+    config = masks.revealed(config)
+    masks.refuse_masks(config)
+    masks.find(config)  # so that no message shows one
     check_keys(config)
     _complete_early_stop(config)
     _check_callbacks(config)
@@ -173,9 +175,6 @@ def _check_values(config: Config) -> None:
             _rule_for(name).check(name, flat[name])
         elif key.required:
             raise missing_key(name)
-    for name, value in flat.items():
-        if holds_key(repr(value)):
-            raise Refused(f"{name} holds the W&B API key, and the config is stored. Take it out.")
     if not any(map(config["trainer"].get, schema.LENGTHS)):
         raise Refused("The run has no length. Set trainer.max_epochs or trainer.max_steps.")
 

@@ -3,7 +3,10 @@
 import copy
 import os
 import re
+import shutil
 import sys
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,11 +25,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from ... import kept_code
 from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.logging.console import warn
 from ...utils.project import PACKAGE, ROOT
 from .. import config as configs
-from . import PLAN_KEYS, Config, flatten, hydra_conventions, schema
+from . import PLAN_KEYS, Config, flatten, hydra_conventions, masks, schema
 from .checks import missing_header, missing_key, unknown_key
 from .hydra_private import (
     ConfigLoader,
@@ -77,6 +81,21 @@ def lines(overrides: Sequence[Override]) -> list[str]:
     return [str(each.input_line) for each in overrides]
 
 
+def _as_at_first_start(folder: Path) -> Path:
+    """A folder of configs. A job that has started again gets those that it has kept."""
+    archive = kept_code.in_use()
+    kept = [path for path in archive.names if path.is_relative_to(folder)] if archive else []
+    if not (archive and kept):
+        return folder
+    unpacked = Path(tempfile.mkdtemp())  # Hydra reads only files. No one else may read this folder
+    weakref.finalize(archive, shutil.rmtree, unpacked, ignore_errors=True)
+    for path in kept:
+        target = unpacked / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(archive.read(path))
+    return unpacked
+
+
 @dataclass(frozen=True)
 class Composer:
     config_dir: str | None = None  # the user's own configs, and modules
@@ -87,16 +106,21 @@ class Composer:
     def loader(self) -> ConfigLoader:
         version.setbase("1.3")
         setup_globals()
-        search = create_config_search_path(str(ROOT / "conf"))
-        homes = [Path.cwd()]
+        search = create_config_search_path(str(_as_at_first_start(ROOT / "conf")))
+        self.make_modules_importable()
         if self.config_dir is not None:
             folder = Path(self.config_dir).resolve()
             if not folder.is_dir():
                 raise Refused(f"--config-dir {folder} is not a folder.")
-            search.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
-            homes += [folder, folder.parent]
-        sys.path += [str(home) for home in homes if str(home) not in sys.path]
+            own = f"file://{_as_at_first_start(folder)}"
+            search.prepend("command-line", own, SearchPathQuery(provider="schema"))
         return ConfigLoader(search)
+
+    def make_modules_importable(self) -> None:
+        homes = [Path.cwd()]
+        if self.config_dir is not None:
+            homes += [Path(self.config_dir).resolve(), Path(self.config_dir).resolve().parent]
+        sys.path += [str(home) for home in homes if str(home) not in sys.path]
 
     def is_group(self, override: Override) -> bool:
         name = override.key_or_group
@@ -165,6 +189,7 @@ class Composer:
         groups = [each for each in overrides if self.is_group(each)]
         plain: Any = OmegaConf.to_container(self.compose([]))
         chosen: Any = OmegaConf.to_container(self.compose(groups)) if groups else plain
+        stored = masks.revealed(stored, lambda: chosen) | {"trust": False}
         # Keys that came after the run was stored get their defaults.
         stored_whole = (*schema.TARGET_SECTIONS, "early_stop", "callbacks")
         defaults = {key: value for key, value in plain.items() if key not in stored_whole}

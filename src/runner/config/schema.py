@@ -99,6 +99,7 @@ class RunKeys(TypedDict, total=False):
     run_dir: Required[Name | None]
     resume: Required[Name | None]
     init_from: Required[Fixed[Name | None]]
+    trust: bool
     trainer: TrainerConfig
     checkpoint: CheckpointConfig
     early_stop: Extends[EarlyStopConfig]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...data.identity import sharding
 from ...engine import kernels, precision
-from ...engine.data import Split
+from ...engine.data import Data, Plan, Split, is_sharded
 from ...engine.evaluation import Evaluator, Scores
 from ...engine.parallel.whole_weights import whole_weights
 from ...engine.skipped import Skipped
@@ -24,9 +24,10 @@ from ...utils.run_folder import FORMAT, RunFolder
 from .. import build
 from .. import config as configs
 from ..hollow import BUILDING
-from . import held_out, messages
+from . import code_archive, held_out, messages
 from .job import Job
 from .preflight import Trial
+from .run_data import check_ranks_agree
 
 COLUMN_LIMIT = 100
 
@@ -59,10 +60,14 @@ class EvalJob(Job):
             saved = checkpoint_file.read(Path(config["ckpt"]), verify=False)  # done before launch
             name, split, others = held_out.choose(config, saved)
             sharding.check({name: split}, build.plan(config, build.CPU))
+            check_ranks_agree(config, Data({"train": split}))
             task = self._restored_task(saved)
         if len(set(distributed.all_gather_object(saved["step"]))) > 1:
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
         say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
+        if distributed.rank() == 0:
+            run = RunFolder(Path(config["ckpt"]).parent.parent)
+            code_archive.name_changed_files(run, saved["step"], config)
         dtype = precision.dtype(self.trainer, self.device)
         kernels.settle_fp32(self.device)
         messages.other_precision(self.trainer, self.device, saved)
@@ -85,7 +90,7 @@ class EvalJob(Job):
             folder.path.mkdir(parents=True, exist_ok=True)
             # The summary comes first, so that a full disk still leaves room to say "failed".
             folder.update_summary(format=FORMAT, status="running", checkpoint=config["ckpt"])
-            _write_predictions(folder.predictions, task, split, scores)
+            _write_predictions(folder.predictions, task, split, scores, evaluator.plan)
             self._write(folder, scores, saved["step"])
             say(f"  {name}  {messages.scores(scores.metrics, name)}")
             say(f"  summary.json and predictions.csv are in {short(folder.path)}")
@@ -120,9 +125,16 @@ class EvalJob(Job):
             self.folder.mark(failure, format=FORMAT, checkpoint=self.config["ckpt"], metrics={})
 
 
-def _write_predictions(path: Path, task: Task, split: Split, scores: Scores) -> None:
+def _write_predictions(path: Path, task: Task, split: Split, scores: Scores, plan: Plan) -> None:
     assert scores.places is not None
-    columns: dict[str, Any] = {"index": scores.places.tolist()}
+    knows_places = split.keeps_order or (plan.eval_batch_size == 1 and not is_sharded(split))
+    if not knows_places:
+        cause = (
+            "A sharded stream has no order" if is_sharded(split) else "collate may reorder a batch"
+        )
+        other = "" if is_sharded(split) else ", or set data.eval_batch_size=1"
+        warn(f"{cause}, so predictions.csv has no index. Return your own ids as Rows{other}.")
+    columns: dict[str, Any] = {"index": scores.places.tolist()} if knows_places else {}
     samples = len(scores.places)
     for title, column in task.predictions(scores.rows).items():
         if len(column) != samples:
@@ -136,7 +148,7 @@ def _write_predictions(path: Path, task: Task, split: Split, scores: Scores) -> 
         else:
             titles = [title] if width == 1 else [f"{title}_{place}" for place in range(width)]
             columns |= dict(zip(titles, column.reshape(samples, width).T.tolist(), strict=True))
-    if split.paths is not None:
+    if split.paths is not None and knows_places:
         columns["path"] = [split.paths[place] for place in scores.places]
     files.write_csv(path, list(columns), zip(*columns.values(), strict=True))
 

@@ -146,6 +146,8 @@ def _show_speed(speed: Mapping[str, Any]) -> None:
         say(
             f"        the slowest is {who}: it works {speed['slowest_by']:.0%} longer than the rest"
         )
+    if speed.get("bound_by_launches"):
+        say("        The GPU mostly waits for Python. Try trainer.cuda_graph=auto.")
 
 
 def how_to_resume(folder: RunFolder, command: str) -> None:

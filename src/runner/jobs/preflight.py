@@ -11,14 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...engine import precision, python_state, weights
+from ...engine import precision, weights
 from ...engine.data import Data, Split, is_sharded, test_splits, validation_splits, what_is_left
-from ...engine.evaluation import Evaluator, sort_outputs
+from ...engine.evaluation import Evaluator, kept_outside_the_model, sort_outputs
 from ...engine.modes import eval_mode
 from ...engine.parallel.whole_weights import whole_weights
 from ...engine.rows import Piece
+from ...engine.snapshot import Snapshot, copy_unless_large
 from ...engine.task import Task
-from ...utils import distributed, seeding
+from ...utils import distributed, seeding, torch_private
 from ...utils.errors import Refused, RunFailed, did_you_mean
 from ...utils.logging.console import muted, warn
 from ...utils.metrics import Metrics
@@ -34,15 +35,18 @@ def tried(config: Config, make: Callable[[], Components]) -> Components:
     built = make()
     with whole_weights(built.task):
         trial = Trial(config, built.task, built.validator.evaluator)
-        trial.look_for_state(built.validator.splits or test_splits(built.data))
+        splits = built.validator.splits or test_splits(built.data)
+        trial.look_for_state(splits)
         trial.check_monitors(_monitors(config, built), built.validator.splits)
         found, left_a_trace = vars(trial.evaluator), trial.left_a_trace()
+        caches = trial.find_caches(splits) if left_a_trace and splits else set()
     if left_a_trace:
         del built, trial
         gc.collect()  # two models may not fit
         with muted():
             built = make()
         vars(built.validator.evaluator).update(found)
+        built.train_step.attributes.caches = caches
     return built
 
 
@@ -62,11 +66,31 @@ class Trial:
     def __init__(self, config: Config, task: Task, evaluator: Evaluator) -> None:
         self.task, self.evaluator = task, evaluator
         self.plan = build.single_process_plan(config, evaluator.plan.device)
-        self.untouched = python_state.digests(task.modules(), None)
+        self.untouched, self.marks = self._snapshot(), self._marks()
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot.of(self.task, with_buffers=True, remember=copy_unless_large)
+
+    def _marks(self) -> list[Any]:
+        """Of what a snapshot leaves out: the weights and the hooks."""
+        versions = [(id(w), torch_private.times_changed(w)) for w in self.task.parameters()]
+        return [versions, len(torch_private.hooks(self.task))]
 
     def left_a_trace(self) -> bool:
-        now = python_state.digests(self.task.modules(), None)
-        return bool(distributed.all_reduce_max([now != self.untouched])[0])
+        changed = bool(self.untouched.changes()) or self._marks() != self.marks
+        return bool(distributed.all_reduce_max([changed])[0])
+
+    def find_caches(self, splits: Mapping[str, Split]) -> set[str]:
+        """The attributes that the same batch fills again with the same values: activations."""
+
+        def filled_anew() -> set[str]:
+            split = next(iter(splits.values()))
+            self._evaluate_one_batch(split)
+            before = Snapshot.of(self.task, remember=copy_unless_large)
+            self._evaluate_one_batch(split)
+            return {c.name for c in before.replaced()} - {c.name for c in before.changes()}
+
+        return distributed.on_rank_zero("trying a validation batch", filled_anew)
 
     def _evaluate_one_batch(self, split: Split) -> Metrics:
         for size, batch in split.eval_batches(self.plan):
@@ -95,19 +119,11 @@ class Trial:
 
     def _kept_by_evaluate(self, split: Split) -> tuple[list[str], list[str]]:
         """What one batch changes, apart from the model's caches; and what it changes again."""
-        task, in_model = self.task, set(self.task.model.modules())
-
-        def without_caches() -> dict[str, Any]:
-            outside = python_state.digests((m for m in task.modules() if m not in in_model), None)
-            buffers = weights.buffers_by_name(task).items()
-            return outside | {name: python_state.digest(buffer) for name, buffer in buffers}
-
-        before = without_caches()
+        before = self._snapshot()
         self._evaluate_one_batch(split)
-        kept = python_state.changes(before, without_caches())
-        before = python_state.digests(task.modules(), None)
+        kept, before = kept_outside_the_model(self.task, before), self._snapshot()
         self._evaluate_one_batch(split)
-        return kept, python_state.changes(before, python_state.digests(task.modules(), None))
+        return kept, [change.name for change in before.changes()]
 
     def check_monitors(self, monitors: Mapping[str, str], splits: Mapping[str, Split]) -> None:
         """Evaluates one batch of each set. Only a metric from `score` needs a whole validation."""

@@ -1,17 +1,21 @@
-"""What is needed to repeat a run: the commit, the diff, the command line and the versions."""
+"""What is needed to repeat a run: the code, its commit and diff, the command and the versions."""
 
 import json
+import os
 import platform
+import re
 import subprocess
 import uuid
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
+from ... import kept_code
 from ...utils import files
 from ...utils.project import ROOT
 from ...utils.run_folder import FORMAT, RunFolder
-from ...utils.secrets import redact
+from ...utils.secrets import redact_file
+from . import code_archive
 from .request import Request
 
 SNAPSHOT_RECORD = "snapshot.json"
@@ -20,6 +24,8 @@ _LIBRARIES = ("torch", "torchvision", "numpy", "hydra-core", "wandb")
 
 def code_state() -> dict[str, Any]:
     """The commit, and a patch from it to the code that runs, new files included."""
+    if archive := kept_code.in_use():
+        return archive.record["git"]
     if (ROOT / SNAPSHOT_RECORD).exists():
         return json.loads((ROOT / SNAPSHOT_RECORD).read_text("utf-8"))
     if not (ROOT / ".git").exists():
@@ -30,7 +36,9 @@ def code_state() -> dict[str, Any]:
         if name.startswith(("src/", "conf/", "slurm/")):
             patches.append(_git("diff", "--no-index", "--", "/dev/null", name))
     commit = _git("rev-parse", "--verify", "--quiet", "HEAD").strip()
-    return {"commit": commit or None, "diff": redact("".join(patches))}
+    by_file = re.split(r"(?m)^(?=diff --git )", "".join(patches))
+    diff = "".join(redact_file(patch, patch.partition("\n")[0]) for patch in by_file)
+    return {"commit": commit or None, "diff": diff}
 
 
 def _git(*arguments: str) -> str:
@@ -50,7 +58,13 @@ def record_launch(
     job_ids: list[str],
 ) -> str:
     """Adds this launch to run.json, and returns the run's id."""
-    record: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "launches": []}
+    # Under `wandb agent`, the sweep has chosen the id.
+    chosen = os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID")
+    record: dict[str, Any] = {
+        "format": FORMAT,
+        "id": chosen or uuid.uuid4().hex[:12],
+        "launches": [],
+    }
     record |= folder.read_record()
     if branch_point:
         record.setdefault("branched_from", branch_point)
@@ -65,11 +79,12 @@ def record_launch(
     launch = {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": step,
-        "command": redact(request.command),
+        "command": redact_file(request.command, "command.sh"),
         "host": platform.node(),
         "ranks": ranks,
         "commit": code["commit"],
         "diff": diff,
+        "code": os.path.relpath(code_archive.keep(folder, request, code), folder.path),
         "versions": {"python": platform.python_version(), **versions},
     }
     record["launches"].append(launch)

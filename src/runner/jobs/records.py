@@ -15,7 +15,7 @@ from ...utils.run_folder import DONE, RunFolder
 from .. import build
 from .. import config as configs
 from ..report import curves, sweep_table
-from . import messages, provenance
+from . import code_archive, messages, provenance
 from .existing_run import ExistingRun, inspect
 from .request import Request
 from .run_lock import RunLock
@@ -66,7 +66,7 @@ class Records:
         """The first writes. A resumed run gets here only once nothing can refuse it."""
         folder, self.begun = self.folder, True
 
-        def write() -> None:
+        def write() -> str | None:
             branch_point = self.config["resume"]
             self.run_id = provenance.record_launch(
                 folder, self.request, step, self.ranks, branch_point, self.job_ids
@@ -87,8 +87,9 @@ class Records:
             configs.write(folder.config, self.config)
             folder.rewind(step)
             folder.error.unlink(missing_ok=True)
+            return code_archive.kept_since(folder, -1)
 
-        distributed.on_rank_zero("recording the launch", write)
+        code_archive.note_for_restarts(distributed.on_rank_zero("recording the launch", write))
         open_log(folder.log)
 
     def start_logging(self, step: int, total: int) -> None:
@@ -111,6 +112,8 @@ class Records:
 
         with activity.timed("closing"):
             distributed.on_rank_zero("closing the run", write)
+        if summary["status"] in DONE:
+            code_archive.note_for_restarts(None)
         self.is_open = False  # nothing that happens now may change the summary
         self._release()
 

@@ -18,6 +18,9 @@ class Request:
     restarted: bool = False  # by SLURM or torchrun
     existing: ExistingRun | None = None  # what the launcher found in the folder, if it has looked
     job: dict[str, Any] | None = None  # under SLURM or torchrun: see `naming.recall_first_start`
+    config_dir: str | None = None  # the user's own configs, which are kept with the code
+    sweep: str | None = None  # the folder of the sweep that this run is a trial of
+    code: str | None = None  # an archive to run, in place of today's files
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Request":

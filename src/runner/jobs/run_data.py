@@ -9,7 +9,9 @@ from typing import Any
 from ...data import identity
 from ...data.identity import sharding
 from ...data.identity.source import Match
+from ...data.loaders.peeking import peek
 from ...engine.data import Data, Split
+from ...utils import activity, distributed
 from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
 from ...utils.rules import OnResume
@@ -37,9 +39,31 @@ def to_start(config: Config) -> tuple[Data, Mapping[str, Any]]:
     if is_large or getattr(train, "order_is_computed", False):
         about["order"] = "keyed permutation"  # a run without this goes on shuffling an array
     record = look(config, lambda: identity.record(data))
+    check_ranks_agree(config, data, record)
     for name in identity.shared_with_training(record) if record else ():
         warn(f"The {name} set holds training samples, so its scores will be too good.")
     return data, about | {"samples": record}
+
+
+def check_ranks_agree(config: Config, data: Data, record: identity.Record | None = None) -> None:
+    """A collective. Each rank has built the data itself, and takes its samples by their numbers."""
+    if not distributed.connected():
+        return
+    record = record or look(config, lambda: identity.record(data))
+    matches: list[Match | None] = []
+    if record and distributed.rank() > 0:
+        with activity.slow("comparing the ranks' data"):
+            plan = build.single_process_plan(config, CPU)
+            matches = peek(lambda: identity.compare(record, data), plan)
+    has_other_samples = any(not m or m.is_altered or m.added or m.missing for m in matches)
+    cuts = {name: identity.cut_of(data, name) for name in data.splits}
+    first, *_ = ranks = distributed.all_gather_object((has_other_samples, sizes(data), cuts))
+    if differing := [rank for rank, found in enumerate(ranks) if found != first]:
+        raise Refused(
+            f"Rank {differing[0]} has built other data than rank 0, so their splits would overlap. "
+            "If the dataset shuffles or samples itself, give that a fixed seed. If it lists files "
+            "or a set, sort them. On several nodes, check that all have the same files."
+        )
 
 
 def _info(data: Data) -> dict[str, Any]:
@@ -58,6 +82,7 @@ def to_resume(config: Config, saved: Saved, changes: Changes) -> tuple[Data, Map
     about, moved = saved["data"], with_rule(changes, OnResume.SAME_DATA)
     data, record = build.data(config, about), about.get("samples")
     sharding.check(data.splits, build.plan(config, CPU))
+    check_ranks_agree(config, data)
     own: dict[str, Split] = {}
     if record:
         own = _own_splits(config, saved, data)

@@ -3,12 +3,13 @@
 import re
 import resource
 import time
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...engine import precision
+from ...engine import cuda_graph, precision
 from ...utils import activity, distributed
 from ...utils.logging.logger import Loggers
 from ..build import Components
@@ -57,8 +58,15 @@ class Speedometer:
         self.started = time.perf_counter()
         self.first = self.previous = (step, np.zeros((plan.world_size, len(PARTS) + 3)))
         self.under_way: tuple[int, Any] | None = None
+        could_have_graph = not cuda_graph.obstacle_in_config(built.trainer, plan)
+        self.watches_gpu = (
+            could_have_graph and plan.world_size == 1 and not built.trainer.cuda_graph
+        )
+        self.gpu_was_idle: Counter[bool] = Counter()  # at the ends of the steps
 
     def after_step(self, step: int) -> None:
+        if self.watches_gpu and step % self.every:  # a logged line has waited for the GPU
+            self.gpu_was_idle[torch.cuda.current_stream().query()] += 1
         if step % self.every == 0:
             self._log_what_has_arrived()  # the ranks have met since it was sent
             self.under_way = step, distributed.start_all_gather(self._read())
@@ -72,10 +80,17 @@ class Speedometer:
         wall, data, validation, saving = own[:4]
         seconds = {"training": wall - validation - saving, "data": data}  # data is within training
         seconds |= {"validation": validation, "saving": saving}
+        bound = {"bound_by_launches": True} if self.is_bound_by_launches() else {}
         return {
             "seconds": {name: round(value, 3) for name, value in seconds.items()},
-            "speed": self._between(self.first, self.previous),
+            "speed": self._between(self.first, self.previous) | bound,
         }
+
+    def is_bound_by_launches(self) -> bool:
+        """Whether the GPU is through with a step as soon as Python is, and not for lack of data."""
+        steps, wall = self.gpu_was_idle.total(), time.perf_counter() - self.started
+        has_data = activity.current.seconds["data"] < 0.3 * wall
+        return steps >= 100 and self.gpu_was_idle[True] > 0.8 * steps and has_data
 
     def _read(self) -> list[float]:
         device, seconds = self.plan.device, activity.current.seconds

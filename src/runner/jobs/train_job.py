@@ -17,14 +17,14 @@ from ...engine.modes import eval_mode
 from ...engine.stopping import StopDecision, StopSync
 from ...engine.task import Task, has_export
 from ...utils import activity, checkpoint_file, distributed, dtensors, signals
-from ...utils.errors import Failure, Interrupted
+from ...utils.errors import Failure, Interrupted, RunFailed
 from ...utils.logging.console import muted, say, short, warn
 from ...utils.run_folder import DONE, LAST, RunFolder
 from .. import build
 from ..build import Components
-from ..config import schema
+from ..config import masks, schema
 from ..hollow import BUILDING
-from . import messages, resuming, run_data
+from . import code_archive, messages, resuming, run_data
 from .existing_run import ExistingRun
 from .job import Job
 from .preflight import tried
@@ -90,7 +90,7 @@ class TrainJob(Job):
         as_built = self._hashes_as_built(data, saved)  # first, since two models may not fit
         built = tried(config, make)
         trained_in = precision.name(self.trainer, self.device)
-        description = {"config": config, "data": about_data, "precision": trained_in}
+        description = {"config": masks.masked(config), "data": about_data, "precision": trained_in}
         checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout, as_built)
 
         # Nothing can refuse the resume any more, so now the folder may change.
@@ -104,6 +104,9 @@ class TrainJob(Job):
             resuming.repair(folder, found, state)
             checkpoints.tidy(state)
             messages.resuming(state, found.newest, existing.changes)
+            code_archive.name_changed_files(
+                RunFolder(found.newest.parent.parent), state.step, config
+            )
             return state.kept
 
         if saved:
@@ -173,7 +176,12 @@ class TrainJob(Job):
         decision: StopDecision | None,
         timings: dict[str, Any],
     ) -> None:
-        status = built.state.outcome or "interrupted"
+        status, goal = built.state.outcome or "interrupted", built.state.goal
+        if status in DONE and goal and not built.state.kept:
+            raise RunFailed(
+                f"No validation gave a finite {goal.monitor}, so there is no best checkpoint to "
+                f"test. To score the last one: python src/eval.py ckpt={short(records.folder.path)}"
+            )
         metrics = self._score_the_best(records, built) if status in DONE else {}
         skipped, last = built.state.skipped, records.folder.checkpoints / LAST
 
@@ -199,16 +207,20 @@ class TrainJob(Job):
     def _score_the_best(self, records: Records, built: Components) -> dict[str, float]:
         """The validation and test scores of the best checkpoint, which is also exported."""
         state, folder, splits = built.state, records.folder, test_splits(built.data)
-        entry = best(state)  # None if no validation gave a finite score
-        validated = state.validations.get(entry["step"] if entry else state.step, {})
+        entry = best(state)
+        assert entry is not None
+        validated = state.validations.get(entry["step"], {})
         if not (splits or has_export(built.task)):
             return validated
-        path = folder.path / entry["path"] if entry else folder.checkpoints / LAST
+        path = folder.path / entry["path"]
         with signals.interruptible():  # all is saved, so a signal may end the test at once
             task, saved = built.task, read_on_all_ranks(path, self.trainer.timeout)
             with activity.slow("loading the best checkpoint"):
-                if weights.unrestorable(task.state_dict(), saved):
+                has_its_attributes = built.train_step.attributes.are_those_of(saved)
+                if weights.unrestorable(task.state_dict(), saved) or not has_its_attributes:
                     # Later steps have added a buffer, say, or trained what was frozen then.
+                    if not dtensors.in_module(task):
+                        task.cpu()  # the GPU may have no room for two
                     task = build.restored_task(saved, self.config, built.data.info, self.device)
                 else:
                     weights.restore(task, saved)
@@ -218,7 +230,7 @@ class TrainJob(Job):
                 whole = task
                 if dtensors.in_module(task):  # only the host is sure to have room for it
                     whole = build.task_for(saved, self.config, built.data.info, build.CPU)
-                    weights.restore(whole, saved)
+                    build.restore(whole, saved)
                 _export(whole, folder)
 
             if has_export(task):

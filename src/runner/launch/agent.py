@@ -12,6 +12,7 @@ import sys
 import time
 from typing import NoReturn
 
+from ... import kept_code
 from ...utils import signals
 from ...utils.errors import Failure, RunFailed, as_failure, exit_status, first_line, pack
 from ..jobs.request import Request
@@ -45,6 +46,7 @@ def main(paths: dict[str, str], parent: int) -> NoReturn:
         signal.signal(number, lambda number, _: exchange.post("stop", number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)  # the fork server blocks them
     sys.path[:] = order["path"]
+    kept_code.use_if_restarted()  # if the fork server has started this process
 
     import_launcher()
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
@@ -80,6 +82,9 @@ def main(paths: dict[str, str], parent: int) -> NoReturn:
 
 
 def _run_rank(exchange: Exchange, agent: int) -> None:
+    from ...utils import torch_private
+
+    torch_private.be_killed_with_parent()
     signals.exit_with_parent(agent)
     faulthandler.enable()  # a crash in C code leaves a stack
     with imports.heavy():

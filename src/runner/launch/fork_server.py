@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from ...utils import signals
 from ...utils.logging.console import flush_streams
+from ...utils.project import is_own
 from ..config import Config
 from . import agent, imports
 from .exchange import Exchange
@@ -66,6 +67,8 @@ class ForkServer:
         here = here and trainer["nodes"] in ("auto", 1)
         if not (first and here and (several or sweep)) or trainer["device"] == "cuda":
             return
+        if any(is_own(name) for name in list(sys.modules) if name not in ("__main__", "bootstrap")):
+            return  # checking a stored run has imported some already
         missing = {k: v for k, v in agent.variables(several).items() if k not in os.environ}
         if missing and "torch" in sys.modules:
             return  # torch reads these variables when it is imported

@@ -13,6 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ... import kept_code
 from ...utils import signals
 from ...utils.errors import Interrupted, Refused, RunFailed, unpack
 from ...utils.logging.console import complain, warn
@@ -20,6 +21,7 @@ from ...utils.project import SOURCE
 from ...utils.rules import seconds
 from ...utils.run_folder import RunFolder
 from ..config import Config
+from ..jobs import code_archive
 from ..jobs.request import Request
 from . import imports, placement, restarts
 from .agent import variables
@@ -37,6 +39,8 @@ Agent = subprocess.Popen | ForkedAgent
 
 def run(request: Request, server: ForkServer | None) -> str | None:
     failed_steps: list[int] = []
+    folder = RunFolder(request.config["run_dir"])
+    launches = len(folder.launches())
     while True:
         try:
             return _launch(request, server)
@@ -49,7 +53,8 @@ def run(request: Request, server: ForkServer | None) -> str | None:
         if request.config["trainer"]["nodes"] > 1:  # or this node would meet the others' old ranks
             with signals.interruptible():
                 time.sleep(2 * LINGER_SECONDS)
-        request = replace(request, restarted=True, existing=None)
+        code = request.code or code_archive.kept_since(folder, launches)
+        request = replace(request, restarted=True, existing=None, code=code)
 
 
 def _launch(request: Request, server: ForkServer | None) -> str | None:
@@ -66,7 +71,9 @@ def _launch(request: Request, server: ForkServer | None) -> str | None:
     }
     with opened() as exchange:
         exchange.post("order", order)
-        agent = _start_agent(exchange, _environment(config, cpu), server if forks else None)
+        environment = _environment(config, cpu)
+        environment |= {kept_code.VARIABLE: request.code} if request.code else {}
+        agent = _start_agent(exchange, environment, server if forks else None)
         try:
             with _suspending_too(agent):
                 _wait(agent, exchange, config)

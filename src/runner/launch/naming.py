@@ -17,8 +17,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ...kept_code import is_restarted
 from ...utils import files
-from . import rank_info
 
 RUNS = Path("runs")
 _ANY = "<any>"
@@ -87,7 +87,7 @@ class _Job:
 def _this_job() -> _Job | None:
     if "SLURM_JOB_ID" in os.environ:
         name = f"job{os.environ['SLURM_JOB_ID']}"
-        return _Job(name, name, rank_info.restarted())  # ids come round again, so not always
+        return _Job(name, name, is_restarted())  # ids come round again, so not always
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")  # LOGS/attempt_N/RANK/error.json
     if "attempt_" in error_file:
         return _Job(error_file.rpartition("attempt_")[0], "torchrun", True)

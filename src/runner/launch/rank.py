@@ -14,7 +14,7 @@ from ...utils import activity, distributed, signals
 from ...utils.errors import Failure, Refused, RunFailed, as_failure
 from ...utils.logging import paused_terminal, user_output, wandb_calls
 from ...utils.logging.console import console, flush_streams, warn
-from ..config import schema
+from ..config import masks, schema
 from ..jobs.check_job import CheckJob
 from ..jobs.eval_job import EvalJob
 from ..jobs.job import Job, torch_settings
@@ -41,6 +41,7 @@ def run(
 ) -> str | None:
     """Does the job in this process. Every rank gets the same folder, or raises the same failure."""
     activity.reset()
+    masks.find(request.config)  # so that this process prints none of them
     console.rank = rank_info.rank if rank_info else 0
     console.muted = console.rank > 0
     trainer = schema.trainer(request.config)

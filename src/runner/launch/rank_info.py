@@ -6,9 +6,6 @@ from pathlib import Path
 
 from ...utils import signals
 
-# Variables that slurm/multinode.sh sets, for launcher.restarts.
-FAILED_STEPS = "INSTEP_FAILED_STEPS"
-ASKS_FOR_RESTART = "INSTEP_ASK_RESTART"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM's ids for the batch script and for salloc's shell
 
 
@@ -53,12 +50,6 @@ def _is_below_a_shell() -> bool:
     task = env.get("SLURM_TASK_PID")
     is_the_task_itself = task == str(os.getpid()) and os.isatty(0)
     return not (is_the_task_itself or Path(f"/proc/{task}/fd/0").is_fifo())
-
-
-def restarted() -> bool:
-    """Whether SLURM, our job script or torchrun has started this job again."""
-    counts = (int(os.environ.get(f"{by}_RESTART_COUNT", 0)) for by in ("SLURM", "TORCHELASTIC"))
-    return any(counts) or bool(os.environ.get(FAILED_STEPS)) or ASKS_FOR_RESTART in os.environ
 
 
 def exit_with_torchrun() -> None:

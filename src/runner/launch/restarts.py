@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
+from ...kept_code import FAILED_STEPS
 from ...utils.logging.console import console, warn
 from ...utils.run_folder import DONE, RunFolder
 from ..config import Config
-from .rank_info import FAILED_STEPS, RankInfo
+from .rank_info import RankInfo
 
 
 def allowed(config: Config) -> int:

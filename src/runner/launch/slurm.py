@@ -1,6 +1,5 @@
 """Submits runs to SLURM, from a snapshot of the code that later edits cannot reach."""
 
-import json
 import math
 import os
 import re
@@ -8,13 +7,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from ...utils import files, signals
 from ...utils.errors import Refused
 from ...utils.logging.console import say, short
+from ...utils.project import ROOT
 from ...utils.rules import seconds
 from ..config import Config
 from ..jobs import preflight
@@ -57,18 +57,20 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     copies = snapshot.plan([request.config for request in requests])
     remove_folder = files.make_folder(folder)
     code = snapshot.take(copies, folder)
-    (code / "requests.json").write_text(json.dumps([asdict(request) for request in requests]))
+    secrets = snapshot.queue(requests, code / "requests.json")
     log = "slurm-%a.log" if array else "slurm.log"
     command = [
         *("sbatch", "--parsable", f"--job-name={folder.name}", f"--chdir={Path.cwd()}"),
         f"--output={str(folder).replace('%', '%%')}/{log}",
         *([f"--array=0-{len(requests) - 1}"] if array else []),
         *_options(config),
-        *(str(_job_script(code)), "--submitted", str(code / "requests.json")),
     ]
     # From inside another job, its variables would pass for the new job's own.
     environment = {k: v for k, v in os.environ.items() if not OF_A_JOB.match(k)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as script:  # SLURM takes a copy
+        print(_job_script(code, secrets), end="", file=script, flush=True)
+        command += [script.name, "--submitted", str(code / "requests.json")]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         shutil.rmtree(code)
         remove_folder()
@@ -79,19 +81,15 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     say(f"  log  {short(folder / log.replace('%a', '*'))}")
 
 
-def _job_script(code: Path) -> Path:
-    """multinode.sh, with the snapshot written into it: SBATCH_EXPORT=NONE would drop a variable."""
-    lines = (code / "slurm" / "multinode.sh").read_text("utf-8").splitlines(keepends=True)
+def _job_script(code: Path, secrets: dict[str, str]) -> str:
+    """multinode.sh, with our variables written into it: SBATCH_EXPORT=NONE would drop them."""
+    lines = (ROOT / "slurm" / "multinode.sh").read_text("utf-8").splitlines(keepends=True)
     lines = [line for line in lines if not line.startswith("#SBATCH --gpus-per-node")]
     first_command = next(n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
-    variables = [
-        f"INSTEP_PROJECT={code}",
-        f"INSTEP_PYTHON={sys.executable}",
-    ]
-    lines.insert(first_command, f"export {shlex.join(variables)}\n")
-    script = code / "job.sh"
-    script.write_text("".join(lines), "utf-8")
-    return script
+    variables = {"INSTEP_PROJECT": code, "INSTEP_PYTHON": sys.executable} | secrets
+    assignments = shlex.join(f"{name}={value}" for name, value in variables.items())
+    lines.insert(first_command, f"export {assignments}\n")
+    return "".join(lines)
 
 
 def _options(config: Config) -> list[str]:

@@ -3,30 +3,27 @@
 import json
 import os
 import shutil
-import site
 import sys
-import sysconfig
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 
 from ...utils.errors import Refused
-from ...utils.project import PACKAGE, ROOT, SOURCE
-from ...utils.secrets import holds_key
-from ..config import Config, find_targets
-from ..jobs import provenance
+from ...utils.secrets import redact_file
+from ..config import Config, masks
+from ..jobs import code_archive, provenance
 from ..jobs.request import Request
 
 SIZE_LIMIT = 200 * 2**20
-_LEFT_OUT = ("__pycache__", "runs", "wandb")
+MASKED = (".yaml", ".sh")  # the job does not read the copies of these, so they need no secrets
 
 
 def plan(configs: list[Config]) -> dict[Path, Path]:
     """The files of src/, conf/, slurm/ and the user's own modules, by their place in the copy."""
-    trees = {"src": SOURCE, "slurm": ROOT / "slurm", "conf": ROOT / "conf"}
-    trees |= {f"modules/{path.name}": path for path in _own_modules(configs)}
     copies = {
         Path(name, file.relative_to(tree)): file
-        for name, tree in trees.items()
+        for name, tree in code_archive.trees(configs).items()
         for file in _files(tree)
     }
     if sum(file.stat().st_size for file in copies.values()) > SIZE_LIMIT:
@@ -35,8 +32,11 @@ def plan(configs: list[Config]) -> dict[Path, Path]:
             f"The code is over {SIZE_LIMIT >> 20} MiB. Move data such as {largest} out of it."
         )
     for file in copies.values():
-        if holds_key(file.read_text("latin-1")):
-            raise Refused(f"{file} holds a W&B API key. Take it out, and use `wandb login`.")
+        if file.suffix == ".py" and _without_secrets(file) != file.read_bytes():
+            raise Refused(
+                f"{file} holds a password or a token, and the job's copy of it would too. Let the "
+                "code read that from an environment variable."
+            )
     return copies
 
 
@@ -45,8 +45,14 @@ def take(copies: dict[Path, Path], folder: Path) -> Path:
     for name, file in copies.items():
         (code / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, code / name)
+        if file.suffix in MASKED:
+            (code / name).write_bytes(_without_secrets(file))
     (code / provenance.SNAPSHOT_RECORD).write_text(json.dumps(provenance.code_state()))
     return code
+
+
+def _without_secrets(file: Path) -> bytes:
+    return redact_file(file.read_bytes().decode("latin-1"), file).encode("latin-1")
 
 
 def _files(tree: Path) -> list[Path]:
@@ -56,26 +62,30 @@ def _files(tree: Path) -> list[Path]:
 
 
 def _is_code(path: Path) -> bool:
-    return not any(part.startswith(".") or part in _LEFT_OUT for part in path.parts)
+    return not any(part.startswith(".") or part in code_archive.LEFT_OUT for part in path.parts)
 
 
-def _own_modules(configs: list[Config]) -> set[Path]:
-    """Imported modules that are no library's: the configs' targets, and their neighbours."""
-    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    paths = {}
-    for name, module in list(sys.modules.items()):
-        spec = getattr(module, "__spec__", None)
-        if "." not in name and name not in (PACKAGE, "bootstrap", "__main__") and spec is not None:
-            places = list(spec.submodule_search_locations or [spec.origin] * spec.has_location)
-            if places and not any(map(Path(places[0]).is_relative_to, libraries)):
-                paths[name] = Path(places[0]).absolute()
-    named = {target.partition(".")[0] for target in find_targets(configs)}
-    homes = {paths[name].parent for name in named & paths.keys()}
-    return {path for path in paths.values() if path.parent in homes}
+def queue(requests: Sequence[Request], file: Path) -> dict[str, str]:
+    """Writes the requests without their secrets. Returns those as variables, for the job."""
+    variables: dict[str, str] = {}
+    for request in requests:
+        for secret, source in masks.find(request.config).items():
+            name = source if source in os.environ else masks.variable_for(source)
+            if variables.setdefault(name, secret) != secret:
+                raise Refused(
+                    f"The trials of a job array cannot have different secrets in {source}."
+                )
+    masked = [
+        replace(each, config=masks.masked(each.config), command=redact_file(each.command, ".sh"))
+        for each in requests
+    ]
+    file.write_text(json.dumps(list(map(asdict, masked))))
+    return variables
 
 
 def queued_request(file: Path) -> Request:
     """Inside the job: what `slurm.submit_all` queued."""
     requests = json.loads(file.read_text())
     sys.path.insert(0, str(file.parent / "modules"))
-    return Request.from_json(requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])
+    request = Request.from_json(requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])
+    return replace(request, config=masks.revealed(request.config))

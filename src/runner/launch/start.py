@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ...kept_code import is_restarted
 from ...utils.errors import Failure, Interrupted
 from ...utils.logging.console import complain, console
 from ...utils.run_folder import RunFolder
@@ -11,7 +12,7 @@ from ..jobs.eval_job import check_output
 from ..jobs.request import Request
 from . import local, naming, placement, rank, restarts, slurm
 from .fork_server import ForkServer
-from .rank_info import find_rank_info, restarted
+from .rank_info import find_rank_info
 
 
 def prepare(request: Request) -> Request:
@@ -33,7 +34,7 @@ def prepare(request: Request) -> Request:
         existing = existing_run.inspect(folder, config)
         if not config["launcher"].get("node_rank") and folder.is_live():
             raise folder.in_use()
-    return replace(request, config=config, restarted=restarted(), existing=existing)
+    return replace(request, config=config, restarted=is_restarted(), existing=existing)
 
 
 def start(

@@ -1,17 +1,18 @@
 """A run's folder, as an object."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ...utils import files
 from ...utils.errors import Refused
 from ...utils.run_folder import RunFolder, find_checkpoint
 from .. import config as configs
+from ..config import masks, trust
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,6 +25,9 @@ class Run:
     """A training run or an evaluation. All but `model` is read afresh, so it may be live."""
 
     folder: Path
+    trust: bool = field(default=False, compare=False)  # its config may call any `_target_`
+    # The config that `fit` was given, with the secrets that the stored one lacks.
+    given: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def config(self) -> DictConfig:
@@ -62,16 +66,14 @@ class Run:
     @cached_property
     def model(self) -> "nn.Module":
         """The best checkpoint's model, on the CPU and in eval mode."""
-        from ...engine import weights
         from ...utils import seeding
         from .. import build
 
         saved = self._checkpoint()
+        config = self._usable(saved["config"], "model", "task") | {"run_dir": str(self.folder)}
         with seeding.preserved():
-            config = saved["config"] | {"run_dir": str(self.folder)}
             task = build.task_for(saved, config, saved["data"]["info"], build.CPU)
-        weights.restore(task, saved)
-        return task.trained_model().eval()
+        return build.restore(task, saved).trained_model().eval()
 
     def batches(self, split: str = "test") -> Iterator["Batch"]:
         """A split's batches as the model sees them, on the CPU and in dataset order."""
@@ -79,7 +81,7 @@ class Run:
         from ...utils import distributed, seeding
         from .. import build, stored_data
 
-        config = configs.resolve(self.config)
+        config = self._usable(configs.resolve(self.config), "data")
         with seeding.preserved(), distributed.alone():  # under torchrun, one rank may ask
             splits = stored_data.with_own_splits(config, self._checkpoint()).data.splits
             if split not in splits:
@@ -95,16 +97,31 @@ class Run:
                 return
             yield batch
 
+    def _usable(self, stored: dict[str, Any], *sections: str) -> dict[str, Any]:
+        """A stored config of which these sections are about to be built."""
+        config = masks.revealed(stored, lambda: self.given or _todays_config())
+        built = {name: config[name] for name in sections}
+        masks.refuse_masks(built)
+        if not self.trust:
+            trust.check(built, self.folder)
+        return config
+
     def _checkpoint(self) -> dict[str, Any]:
         from ...utils import checkpoint_file
 
         return checkpoint_file.read(find_checkpoint(self.summary.get("checkpoint", self.folder)))
 
 
-def load_run(folder: str | Path) -> Run:
-    """Opens a run, finished or not. Its config names code to run, so open only trusted ones."""
+def _todays_config() -> dict[str, Any]:
+    from ..config.composing import Composer
+
+    return OmegaConf.to_container(Composer().compose([]))  # type: ignore[return-value]
+
+
+def load_run(folder: str | Path, trust: bool = False) -> Run:
+    """Opens a run, finished or not. With `trust`, its config may call any `_target_`."""
     found = RunFolder(Path(folder).expanduser().resolve())
     if not found.config.is_file():
         raise Refused(f"{folder} is not a run's folder: it has no config.yaml.")
     found.check_format()
-    return Run(found.path)
+    return Run(found.path, trust)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TextIO
 
+from ..secrets import redact
 from .console import console, show, write_to_log
 
 FORMAT = "%(levelname)s %(name)s: %(message)s"
@@ -27,13 +28,13 @@ class Tee:
         self.unfinished = unfinished[unfinished.rfind("\r", 0, -1) + 1 :]
         if console.bar is None:
             with suppress(OSError):  # a closed terminal must not cost the run
-                self.without_log.write(text)
+                self.without_log.write(redact(text))
                 if lines:
                     self.without_log.flush()
         for line in lines:
             line = line.rstrip("\r").rpartition("\r")[2]
             if console.bar is not None:  # the line goes above our own bar
-                show(line, self.without_log)
+                show(redact(line), self.without_log)
             write_to_log(line, wait_for_log=True)
         return len(text)
 

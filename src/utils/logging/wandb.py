@@ -4,7 +4,7 @@ import html
 import os
 import shlex
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,15 @@ from .media import Histogram, Image, Media, Text
 CONNECT_SECONDS = 20
 FINISH_SECONDS = 20
 UPLOAD_SECONDS = 600
+STAGING = "WANDB_DATA_DIR"
+KILLED = 255  # the exit code that W&B shows so
 
 
 class Wandb(BuiltInLogger):
     def __init__(self, folder: Path, run_id: str, config: dict[str, Any]) -> None:
         self.folder, self.options = folder, config["logger"]
         self.waiting: list[dict[str, Any]] = []
+        self.undo = ExitStack()
         self.run = wandb_calls.open_and_deliver(lambda: self._open(run_id, config))
 
     def _open(self, run_id: str, config: dict[str, Any]) -> Any:
@@ -33,6 +36,7 @@ class Wandb(BuiltInLogger):
 
         mode = self.options["mode"] or os.environ.get("WANDB_MODE") or "online"
         why = "W&B is offline"
+        self._stage_in_the_run_folder()
         wandb.setup(wandb.Settings(silent=True))
         if mode == "online":
             try:
@@ -52,9 +56,22 @@ class Wandb(BuiltInLogger):
             warn(f"{why}. Upload later with: wandb sync {runs}/offline-run-*")
         return run
 
+    def _stage_in_the_run_folder(self) -> None:
+        """A table waits as a file until it is uploaded. By default that lies in the home folder."""
+        if (usual := os.environ.get(STAGING)) is None:
+            self.undo.callback(os.environ.pop, STAGING, None)
+        else:
+            self.undo.callback(os.environ.update, {STAGING: usual})
+        os.environ[STAGING] = str(self.folder / "wandb")
+
     def _start(self, run_id: str, config: dict[str, Any], mode: Any) -> Any:
         import wandb
 
+        # `wandb agent` gives each launch a new id, which would win over ours.
+        shared = wandb.setup().settings
+        if shared.sweep_id and shared.run_id != run_id:
+            self.undo.callback(setattr, shared, "sweep_id", shared.sweep_id)
+            shared.sweep_id = None
         settings = wandb.Settings(
             silent=True,
             console="off",
@@ -100,18 +117,10 @@ class Wandb(BuiltInLogger):
             self.run.log(self.waiting.pop(0))
 
     def log_media(self, step: int, name: str, item: Media) -> None:
-        import wandb
-
-        value: Any
-        if isinstance(item, Image):
-            value = wandb.Image(item.as_rgb())
-        elif isinstance(item, Text):
-            value = wandb.Html(f"<pre>{html.escape(item.text)}</pre>", data_is_not_path=True)
-        elif isinstance(item, Histogram):
-            value = wandb.Histogram(np_histogram=(np.array(item.counts), np.array(item.edges)))
-        else:
-            value = wandb.Table(list(item.columns), [list(row) for row in item.rows])
-        self.waiting.append({"step": step, name: value})
+        try:
+            self.waiting.append({"step": step, name: _for_wandb(item)})
+        except (TypeError, ValueError) as error:  # no reason to lose the numbers
+            warn(f"W&B does not take {name} ({first_line(error)}). It is in media/.")
 
     def close(self, summary: Mapping[str, Any]) -> None:
         self.flush()
@@ -122,7 +131,17 @@ class Wandb(BuiltInLogger):
             if best and self.options["upload_best"] and summary["status"] in DONE:
                 self._upload(self.folder / best["path"])
         finally:
-            self.run.finish(exit_code=int(summary["status"] == "failed"))
+            with self.undo:
+                self.run.finish(exit_code=self._exit_code(summary))
+
+    def _exit_code(self, summary: Mapping[str, Any]) -> int:
+        """W&B shows a run as finished, killed, preempted or failed."""
+        if summary["status"] != "interrupted":
+            return int(summary["status"] not in DONE)
+        if "SIGINT" in summary["reason"]:
+            return KILLED
+        self.run.mark_preempting()
+        return 1
 
     def _upload(self, checkpoint: Path) -> None:
         import wandb
@@ -139,5 +158,24 @@ class Wandb(BuiltInLogger):
         import wandb
 
         wandb_calls.withdraw()
+        self.undo.close()
         with suppress(Exception, SystemExit):
             wandb.teardown()  # or it tries again when Python exits, and prints a traceback
+
+
+def _for_wandb(item: Media) -> Any:
+    import wandb
+
+    if isinstance(item, Image):
+        return wandb.Image(item.as_rgb())
+    if isinstance(item, Text):
+        return wandb.Html(f"<pre>{html.escape(item.text)}</pre>", data_is_not_path=True)
+    if isinstance(item, Histogram):
+        return wandb.Histogram(np_histogram=(np.array(item.counts), np.array(item.edges)))
+    rows = [list(map(_cell, row)) for row in item.rows]
+    return wandb.Table(list(map(str, item.columns)), rows, allow_mixed_types=True)
+
+
+def _cell(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return value if isinstance(value, int | float | str | None) else str(value)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from instep import Refused, fit, load_config, load_run
+from instep import Refused, RunFailed, fit, load_config, load_run
 from tests import kit
 from tests.helpers import (
     CONF,
@@ -211,3 +211,15 @@ def test_a_full_disk_gives_its_cause_and_the_status_failed(when, start):
     assert "No space left on device" in output and "Traceback" not in output
     assert summary("kept")["status"] == "failed"
     assert "No space left on device" in summary("kept")["reason"]
+
+
+class NeverScores(kit.Scripted):
+    def score(self, rows):
+        return {"error": float("nan")}
+
+
+def test_a_run_whose_monitored_metric_is_never_finite_fails_and_is_not_tested():
+    with pytest.raises(RunFailed, match="No validation gave a finite val/error"):
+        fit_tiny("run", f"task._target_={__name__}.NeverScores", "checkpoint.monitor=val/error")
+    assert (summary("run")["status"], summary("run")["metrics"]) == ("failed", {})
+    assert checkpoint("run")["step"] == 60

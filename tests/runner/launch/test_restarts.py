@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.helpers import assert_same_run, summary
@@ -35,3 +36,12 @@ def test_a_stop_or_a_refusal_is_no_reason_to_restart(tiny):
     stopped = tiny("launcher.restarts=1", fault={"what": "terminate", "step": 17}).ends(143)
     refused = tiny("launcher.restarts=1", "run_dir=other", "checkpoint.monitor=val/nope").ends(2)
     assert "Starting the run again" not in stopped.output + refused.output
+
+
+def test_a_launcher_that_is_killed_at_start_up_is_no_ctrl_c_and_is_restarted(tiny, unbroken):
+    run = tiny("trainer.gpus=2", "launcher.restarts=1", fault={"what": "slow start", "once": True})
+    parent = psutil.Process(run.wait_for_note("fault")[0]["pid"]).parent()
+    assert parent in run.alive()
+    parent.kill()
+    assert "restart 1 of 1" in run.ends().output and "SIGINT" not in run.output
+    assert_same_run("run", unbroken(2))

@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 from scripts import local_slurm
-from tests import ROOT
+from tests import ROOT, curve
 from tests.helpers import TINY, assert_same_run, checkpoint, fit_tiny, read_notes, summary, wait_for
 from tests.project.test_docs import commands, needs_slurm
+from tests.runner.config import test_secrets as secrets
+from tests.runner.jobs.test_kept_code import assert_only_the_first_version_ran, write_own_task
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 
@@ -108,6 +110,33 @@ def test_before_the_time_limit_the_job_saves_requeues_and_ends_with_the_same_bit
     assert "have changed" not in logs()
     ids = [path.name.rpartition("-")[2] for path in folder.glob("wandb/offline-run-*")]
     assert ids == [json.loads((folder / "run.json").read_text())["id"]] * 2
+
+
+def test_a_requeued_job_runs_the_code_of_its_first_start(inject):
+    notes = inject(**DAWDLE)
+    Path("edited").touch()  # so the task does not fail
+    job = sbatch("--gpus-per-node=1", "slurm/single_node.sh", *write_own_task())
+    dawdling(notes, ranks=1)
+    for file in (Path("mine/own.py"), Path("mine/task/own.yaml")):
+        file.write_text(file.read_text().replace("first", "second"))
+    Path("src/engine/loop.py").write_text("half an edit")
+    ask("scancel", "--batch", "--signal=USR1", job)
+    hurry_once_requeued(job, notes)
+    assert ended(job)["JobState"] == "COMPLETED", logs()
+    assert_only_the_first_version_ran(read_notes(notes, "built"))
+    assert list(Path().glob(".slurm-*")) == []
+
+
+def test_a_submitted_job_gets_its_secrets_and_its_folder_holds_none(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", secrets.EXPORTED)
+    script = Path("slurm/multinode.sh")
+    script.write_text(
+        script.read_text().replace("# module load cuda", f"export HF_TOKEN={secrets.IN_SCRIPT}")
+    )
+    words = curve.overrides(*secrets.WORDS, "launcher=slurm", "run_dir=run", model=secrets.gated)
+    ask(sys.executable, "src/train.py", *TINY[:2], *words, "trainer.nodes=1", "trainer.gpus=1")
+    assert ended(Path("run/slurm-job.txt").read_text())["JobState"] == "COMPLETED", logs()
+    assert secrets.files_with([secrets.TYPED, secrets.EXPORTED, secrets.IN_SCRIPT], "run") == []
 
 
 def test_a_preempted_job_saves_and_comes_back(inject, unbroken):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from instep.engine.python_state import changes, digests
+from instep.engine.cuda_graph import changes_in_python, watch
 
 CPU = torch.device("cpu")
 HABITS = {
@@ -23,7 +23,7 @@ HABITS = {
     "torch's generator": (torch.Generator, lambda module: torch.rand(1, generator=module.own)),
     "a new tensor": (lambda: [torch.ones(1)], lambda m: setattr(m, "own", [m.own[0] + 1])),
     "new memory": (lambda: torch.ones(1), lambda m: setattr(m.own, "data", m.own + 1)),
-    "a tensor elsewhere": (lambda: torch.ones(1, device="meta"), lambda m: m.own.add_(1)),
+    "a thaw": (lambda: torch.ones(1), lambda module: module.own.requires_grad_()),
     "a lock": (threading.Lock, lambda module: setattr(module, "own", threading.Lock())),
 }
 
@@ -33,7 +33,16 @@ def test_a_change_in_python_is_seen_and_named(habit):
     make, change = HABITS[habit]
     root = nn.Sequential(nn.Linear(1, 1))
     root[0].own = make()
-    before = digests(root.modules(), CPU)
-    assert changes(before, digests(root.modules(), CPU)) == []
+    before = watch(root, [], CPU)
+    assert changes_in_python(before) == []
     change(root[0])
-    assert changes(before, digests(root.modules(), CPU)) == ["Linear.own"]
+    (name,) = changes_in_python(before)
+    assert name.startswith("task.0.own")
+
+
+def test_a_change_in_place_counts_only_for_a_tensor_on_another_device():
+    root = nn.Linear(1, 1)
+    root.own = torch.ones(1)
+    here, elsewhere = (watch(root, [], torch.device(name)) for name in ("cpu", "cuda"))
+    root.own.add_(1)
+    assert (changes_in_python(here), changes_in_python(elsewhere)) == ([], ["task.own"])
