@@ -85,8 +85,9 @@ def _become_the_command(words, cwd, env, log, path, connection):
     os.environ.clear()
     os.environ.update(env)
     multiprocessing.set_start_method(None, force=True)
-    for name in ("instep", "tests", __name__):
-        del sys.modules[name]
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("instep", "tests"):
+            del sys.modules[name]
     connection.send(os.getpid())
     connection.close()
 

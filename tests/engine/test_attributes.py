@@ -73,7 +73,7 @@ IN_PLACE = [
     (list, lambda task: task.own.append(0.5)),
     (lambda: {"a": 1, "b": 2}, lambda task: task.own.pop("a")),
     (lambda: OrderedDict(a=1, b=2), lambda task: task.own.move_to_end("a")),
-    (lambda: defaultdict(lambda: 7), lambda task: task.own["a"]),
+    (lambda: defaultdict(Meter), lambda task: task.own["a"]),
     (set, lambda task: task.own.add("a")),
     (Meter, lambda task: task.own.recent.append(Meter(2))),
     (lambda: (np.zeros(3), 1), lambda task: task.own[0].put(1, 5)),
@@ -232,12 +232,8 @@ def test_one_process_gives_the_score_that_three_ranks_with_their_own_attributes_
 
 
 def test_other_numbers_of_ranks_go_on_with_those_of_rank_0(runs, capsys):
-    train(
-        PROBE,
-        f"resume={runs / 'left/checkpoints/last.pt'}",
-        "trainer.max_steps=8",
-        "trainer.gpus=1",
-    )
+    branch = [f"resume={runs / 'left/checkpoints/last.pt'}", "trainer.gpus=1"]
+    train(PROBE, *branch, task=Curriculum)
     assert "All now take rank 0's" in capsys.readouterr().err
 
 

@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from itertools import count
 from numbers import Integral, Number
 from pathlib import PurePath
 from typing import Any
@@ -19,7 +18,7 @@ from torch.utils.data import Dataset
 SKETCH_SIZE = 16
 LEAST_SKETCHES = 6  # with fewer, a likeness may be chance
 # A sample may point to far more than was read for it, such as a whole graph or a mapped file.
-MOST_ELEMENTS, MOST_PARTS, MOST_FIELDS, MOST_LEVELS = 2**25, 2**17, 16, 5
+MOST_ELEMENTS, MOST_PARTS, MOST_FIELDS, MOST_LEVELS = 2**25, 2**16, 16, 5
 # Marks in a field's content:
 UNSEEN = b"\0not seen\0"  # a part could not be looked at, so two such samples may still differ
 REVISED = b"\0revised\0"  # a record without a version has read this part in another way
@@ -62,30 +61,46 @@ def _as_array(value: Any) -> np.ndarray | None:
 
 def content(value: Any) -> bytes:
     """The same bytes in any process, and wherever the data lies. It never fails."""
-    return _content(value, 0, count())
+    parts_left = MOST_PARTS
+
+    def of(value: Any, level: int) -> bytes:
+        nonlocal parts_left
+        with suppress(Exception):
+            if (single := _of_single(value)) is not None:
+                return single
+            items = _items(value)
+            parts_left -= len(items)
+            if level < MOST_LEVELS and parts_left >= 0:
+                return b",".join(of(item, level + 1) for item in items)
+        return UNSEEN + REVISED
+
+    return of(value, 0)
 
 
-def _content(value: Any, level: int, visits: Iterator[int]) -> bytes:
-    with suppress(Exception):
-        if isinstance(value, Tensor | np.generic | np.ndarray) and not value.shape:
-            value = value.item()
-        if (array := _as_array(value)) is not None:
-            return array.tobytes()
-        if is_path(value):
-            is_revised = isinstance(value, str) and " " in value and not value.startswith("/")
-            return ascii(PurePath(value).name).encode() + REVISED * is_revised
-        if isinstance(value, Number | str | bytes | None):
-            return ascii(value).encode() + REVISED * (isinstance(value, str) and "/" in value)
-        if isinstance(value, Tensor) and value.layout != torch.strided:
-            sparse = value.to_sparse_coo().coalesce()
-            return REVISED + _content([sparse.indices(), sparse.values()], level, visits)
-        items: Any = value if isinstance(value, tuple | list | np.ndarray) else _parts(value)
-        if level < MOST_LEVELS and len(items) <= MOST_PARTS and next(visits) < MOST_PARTS:
-            items = items.values() if isinstance(items, Mapping) else items
-            is_too_large = isinstance(value, np.ndarray) and value.size > MOST_ELEMENTS
-            if not is_too_large and (len(items) or not hasattr(value, "__dict__")):
-                return b",".join(_content(item, level + 1, visits) for item in items)
-    return UNSEEN + REVISED
+def _of_single(value: Any) -> bytes | None:
+    if isinstance(value, Tensor | np.generic | np.ndarray) and not value.shape:
+        value = value.item()
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        sparse = value.to_sparse_coo().coalesce()
+        return REVISED + content([sparse.indices(), sparse.values()])
+    if (array := _as_array(value)) is not None:
+        return array.tobytes()
+    if is_path(value):
+        is_revised = isinstance(value, str) and " " in value and not value.startswith("/")
+        return ascii(PurePath(value).name).encode() + REVISED * is_revised
+    if isinstance(value, Number | str | bytes | None):
+        return ascii(value).encode() + REVISED * (isinstance(value, str) and "/" in value)
+    return None
+
+
+def _items(value: Any) -> Collection[Any]:
+    if isinstance(value, tuple | list | np.ndarray):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if parts := _parts(value):
+        return parts.values()
+    raise TypeError("It shows nothing of itself.")
 
 
 def is_path(value: Any) -> bool:

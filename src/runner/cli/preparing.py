@@ -15,6 +15,7 @@ from .. import config as configs
 from ..config import PLAN_KEYS, Config, hydra_conventions, masks, schema, trust
 from ..config.composing import Composer, given, lines
 from ..config.targets import check_targets
+from ..jobs import code_archive
 from ..jobs.existing_run import with_rule
 from ..jobs.request import Request
 from ..launch import imports, snapshot
@@ -139,7 +140,8 @@ def request(
         check_targets(config)
     from ..launch.start import prepare
 
-    return prepare(Request(kind, config, command, resume_command, job=job))
+    modules = code_archive.own_modules(config)  # the checks have imported them
+    return prepare(Request(kind, config, command, resume_command, job=job, modules=modules))
 
 
 def submitted(file: Path) -> Request:

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -30,14 +30,14 @@ MOST_ENTRIES = 500  # a folder with more holds data, and is not searched further
 LEFT_OUT = ("__pycache__", "runs", "wandb")
 
 
-def trees(configs: Sequence[Config]) -> dict[str, Path]:
+def trees(modules: Iterable[str]) -> dict[str, Path]:
     """The folders and files that hold code, by their names in a copy."""
     found = {"src": SOURCE, "slurm": ROOT / "slurm", "conf": ROOT / "conf"}
-    return found | {f"modules/{path.name}": path for path in sorted(_own_modules(configs))}
+    return found | {f"modules/{Path(path).name}": Path(path) for path in modules}
 
 
-def _own_modules(configs: Sequence[Config]) -> set[Path]:
-    """Imported modules that are no library's: the configs' targets, and their neighbours."""
+def own_modules(config: Config) -> list[str]:
+    """Imported modules that are no library's: the config's targets, and their neighbours."""
     paths = {}
     for name, module in list(sys.modules.items()):
         spec = None if "." in name else getattr(module, "__spec__", None)
@@ -45,18 +45,18 @@ def _own_modules(configs: Sequence[Config]) -> set[Path]:
             places = list(spec.submodule_search_locations or [spec.origin] * spec.has_location)
             if places and not is_of_a_library(places[0]):
                 paths[name] = Path(places[0]).absolute()
-    named = {target.partition(".")[0] for target in find_targets(list(configs))}
+    named = {target.partition(".")[0] for target in find_targets(config)}
     homes = {paths[name].parent for name in named & paths.keys()}
-    return {path for path in paths.values() if path.parent in homes}
+    return sorted({str(path) for path in paths.values() if path.parent in homes})
 
 
-def _source_files(config: Config, config_dir: str | None) -> dict[str, Path]:
+def _source_files(request: Request) -> dict[str, Path]:
     found = {
         Path(name, file.relative_to(tree)).as_posix(): file
-        for name, tree in trees([config]).items()
+        for name, tree in trees(request.modules).items()
         for file in _files_in(tree, SUFFIXES)
     }
-    own = Path(config_dir).resolve() if config_dir else None
+    own = Path(request.config_dir).resolve() if request.config_dir else None
     for file in _files_in(own, (".yaml",)) if own else ():
         if own and file not in found.values():
             found[f"config-dir/{file.relative_to(own).as_posix()}"] = file
@@ -94,7 +94,7 @@ def keep(folder: RunFolder, request: Request, git: dict[str, Any]) -> Path:
         if not (home / archive.path.name).exists():
             files.link(archive.path, home / archive.path.name)
         return home / archive.path.name
-    paths = _source_files(request.config, request.config_dir)
+    paths = _source_files(request)
     contents, redacted = _todays(paths)
     places = {name: str(path) for name, path in paths.items()}
     hashed = hashlib.sha256(json.dumps([places, git]).encode() + b"\0".join(contents.values()))
@@ -122,7 +122,7 @@ def note_for_restarts(archive: str | None) -> None:
             files.write_text(note, archive) if archive else note.unlink()
 
 
-def name_changed_files(folder: RunFolder, step: int, config: Config) -> None:
+def name_changed_files(folder: RunFolder, step: int, request: Request) -> None:
     """For a resume or an evaluation by hand, which run today's code."""
     trained = [each for each in folder.launches() if "code" in each and each["step"] < step]
     if not trained or kept_code.in_use():
@@ -131,8 +131,8 @@ def name_changed_files(folder: RunFolder, step: int, config: Config) -> None:
         then = Archive(folder.path / trained[-1]["code"]).files
     except (OSError, KeyError, zipfile.BadZipFile):  # someone has deleted it, say
         return
-    now, _ = _todays(_source_files(config, None))
-    # What a config file has changed shows as keys. Other modules are not imported yet, or at all.
+    now, _ = _todays(_source_files(request))
+    # What a config file has changed shows as keys. An evaluation does not import every module.
     names = [n for n in then | now if n.startswith("src/") or (n in then and n in now)]
     if changed := sorted(n for n in names if n.endswith(".py") and then.get(n) != now.get(n)):
         warn(f"This uses today's code. These files differ from the run's:{first_few(changed)}")

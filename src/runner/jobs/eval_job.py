@@ -67,7 +67,7 @@ class EvalJob(Job):
         say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
         if distributed.rank() == 0:
             run = RunFolder(Path(config["ckpt"]).parent.parent)
-            code_archive.name_changed_files(run, saved["step"], config)
+            code_archive.name_changed_files(run, saved["step"], self.request)
         dtype = precision.dtype(self.trainer, self.device)
         kernels.settle_fp32(self.device)
         messages.other_precision(self.trainer, self.device, saved)

@@ -1,5 +1,6 @@
 """What a launcher asks of the ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,9 @@ class Request:
     restarted: bool = False  # by SLURM or torchrun
     existing: ExistingRun | None = None  # what the launcher found in the folder, if it has looked
     job: dict[str, Any] | None = None  # under SLURM or torchrun: see `naming.recall_first_start`
-    config_dir: str | None = None  # the user's own configs, which are kept with the code
+    # What is kept with the project's code:
+    config_dir: str | None = None
+    modules: Sequence[str] = ()  # the paths of the user's own
     sweep: str | None = None  # the folder of the sweep that this run is a trial of
     code: str | None = None  # an archive to run, in place of today's files
 

@@ -105,7 +105,7 @@ class TrainJob(Job):
             checkpoints.tidy(state)
             messages.resuming(state, found.newest, existing.changes)
             code_archive.name_changed_files(
-                RunFolder(found.newest.parent.parent), state.step, config
+                RunFolder(found.newest.parent.parent), state.step, self.request
             )
             return state.kept
 

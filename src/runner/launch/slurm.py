@@ -54,7 +54,7 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
         with signals.interruptible():
             preflight.run_preflight(config)
 
-    copies = snapshot.plan([request.config for request in requests])
+    copies = snapshot.plan(requests)
     remove_folder = files.make_folder(folder)
     code = snapshot.take(copies, folder)
     secrets = snapshot.queue(requests, code / "requests.json")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...utils.errors import Refused
 from ...utils.secrets import redact_file
-from ..config import Config, masks
+from ..config import masks
 from ..jobs import code_archive, provenance
 from ..jobs.request import Request
 
@@ -19,11 +19,12 @@ SIZE_LIMIT = 200 * 2**20
 MASKED = (".yaml", ".sh")  # the job does not read the copies of these, so they need no secrets
 
 
-def plan(configs: list[Config]) -> dict[Path, Path]:
+def plan(requests: Sequence[Request]) -> dict[Path, Path]:
     """The files of src/, conf/, slurm/ and the user's own modules, by their place in the copy."""
+    modules = {path for request in requests for path in request.modules}
     copies = {
         Path(name, file.relative_to(tree)): file
-        for name, tree in code_archive.trees(configs).items()
+        for name, tree in code_archive.trees(modules).items()
         for file in _files(tree)
     }
     if sum(file.stat().st_size for file in copies.values()) > SIZE_LIMIT:
@@ -88,4 +89,5 @@ def queued_request(file: Path) -> Request:
     requests = json.loads(file.read_text())
     sys.path.insert(0, str(file.parent / "modules"))
     request = Request.from_json(requests[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])
-    return replace(request, config=masks.revealed(request.config))
+    modules = sorted(map(str, file.parent.glob("modules/*")))
+    return replace(request, config=masks.revealed(request.config), modules=modules)

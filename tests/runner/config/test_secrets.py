@@ -40,6 +40,8 @@ def files_with(secrets, folder):
 def test_a_command_stores_no_secret_and_a_resume_reads_them_again(start):
     for name in ("src", "conf", "slurm"):
         shutil.copytree(ROOT / name, name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("experiment/curve", "model/bare", "task/scripted"):
+        shutil.copy(CONF / f"{name}.yaml", f"conf/{name}.yaml")
     author = ["-c", "user.name=test", "-c", "user.email="]
     for words in (["init", "-q"], ["add", "slurm"], [*author, "commit", "-qm", "first"]):
         subprocess.run(["git", *words], check=True)
@@ -48,7 +50,7 @@ def test_a_command_stores_no_secret_and_a_resume_reads_them_again(start):
     local = f"# @package _global_\nvars:\n  api_key: {LOCAL}\n"
     Path("conf/local/default.yaml").write_text(local)
 
-    train, env = (sys.executable, "src/train.py", "-cd", CONF), {"DB_PASSWORD": EXPORTED}
+    train, env = (sys.executable, "src/train.py"), {"DB_PASSWORD": EXPORTED}
     words = curve.overrides(*WORDS, "+model.api_key=${vars.api_key}", model=gated)
     first = start(*train, *words, "run_dir=run", "logger=wandb", "trainer.gpus=2", env=env).ends()
     resume = [*train, "resume=run", "trainer.max_steps=9", "trainer.gpus=1"]

@@ -50,7 +50,7 @@ def test_a_strangers_target_is_called_only_with_trust(planted, way):
     with pytest.raises(Refused, match=r"(?s)model\._target_: builtins\.open.*trust=true"):
         WAYS[way]()
     assert not Path("marker").exists()
-    with pytest.raises(Exception, match="TextIOWrapper"):  # which is no model
+    with pytest.raises(Refused, match=r"frozen"):  # a file has no weights
         WAYS[way]("trust=true")
     assert Path("marker").exists()
 
