@@ -2,8 +2,10 @@
 
     python scripts/make_tokens.py corpus/ --out tokens/web --tokenizer openai-community/gpt2
 
-A text file is one document, and so is each row of the other kinds. The tokenizer's end-of-text
-token follows each. After a kill, the same command goes on where it was. It needs the extra `hf`.
+A text file is one document, and so is each row of the other kinds. It gets the tokenizer's start
+token, if that adds one, and its end-of-text token. If all files are named for splits, such as
+train.jsonl and val.jsonl, they keep them. After a kill, the same command goes on where it was.
+It needs the extra `hf`.
 """
 
 import argparse
@@ -19,7 +21,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -28,7 +30,8 @@ from rich.progress import DownloadColumn, Progress
 if "instep" not in sys.modules:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "src" / "bootstrap.py"))["adopt"]()
 
-from instep.data.tokens.shards import INDEX, TOKENIZER
+from instep.data.loaders.split_names import splits_of
+from instep.data.tokens.sources import INDEX, TOKENIZER, open_source
 from instep.utils import files, signals
 from instep.utils.errors import Refused, first_line
 
@@ -40,6 +43,7 @@ KINDS = {
     ".parquet": "parquet",
 }
 TEXT_AT_ONCE = 2**18  # bytes; a tokenizer needs a hundred times that in memory
+LARGEST_ROW = 2**25  # bytes, of a line or a row
 VAL_BYTES, LARGEST_VAL_FRACTION = 8 * 2**20, 0.05
 
 tokenizer: Any = None  # the workers are forked once it is loaded
@@ -53,6 +57,12 @@ class Piece:
     start: int
     size: int  # bytes
     row_group: int | None = None
+
+
+class Text(NamedTuple):
+    content: str
+    begins: bool = True  # a document. A long text file comes in parts
+    ends: bool = True
 
 
 def find_files(inputs: list[Path], out: Path) -> list[Path]:
@@ -72,6 +82,20 @@ def find_files(inputs: list[Path], out: Path) -> list[Path]:
     if not any(path.stat().st_size for path in found):
         raise Refused(f"There is no text to read. Give files that end in {', '.join(KINDS)}.")
     return list(dict.fromkeys(found))
+
+
+def by_split(paths: list[Path]) -> dict[str, list[Path]]:
+    """A corpus may have a file such as test_plan.md. So names count only beside a train file."""
+    home = Path(os.path.commonpath([path.parent for path in paths]))
+    splits = list(splits_of([path.relative_to(home).as_posix() for path in paths]).values())
+    if "train" not in splits or not set(splits) & {"val", "test"}:
+        return {"train": paths}
+    if None in splits:
+        raise Refused(
+            f"{paths[splits.index(None)]} is named for no split, though other files are. Put "
+            "train, val or test into each file's name, or into none."
+        )
+    return {name: [p for p, s in zip(paths, splits, strict=True) if s == name] for name in splits}
 
 
 def cut_into_shards(paths: list[Path], shard_bytes: int) -> list[list[Piece]]:
@@ -110,8 +134,11 @@ def lines_of(piece: Piece) -> Iterator[tuple[int, str]]:
     with piece.path.open("rb") as file:
         if piece.start:  # the line under way belongs to the piece before
             file.seek(piece.start - 1)
-            file.readline()
-        while (place := file.tell()) < piece.start + piece.size and (line := file.readline()):
+            file.readline(LARGEST_ROW + 1)
+        end = piece.start + piece.size
+        while (place := file.tell()) < end and (line := file.readline(LARGEST_ROW + 1)):
+            if len(line) > LARGEST_ROW:
+                raise too_large(line_at(piece.path, place))
             try:
                 text = line.decode("utf-8-sig").replace("\r\n", "\n")
             except UnicodeError:
@@ -121,14 +148,17 @@ def lines_of(piece: Piece) -> Iterator[tuple[int, str]]:
             yield place, text
 
 
+def too_large(where: str) -> Refused:
+    return Refused(f"{where} has over {LARGEST_ROW // 2**20} MiB. Cut it into several.")
+
+
 def line_at(path: Path, place: int) -> str:
     with path.open("rb") as file:
         blocks = (file.read(min(2**24, place - start)) for start in range(0, place, 2**24))
         return f"{path}, line {1 + sum(block.count(10) for block in blocks)}"
 
 
-def texts_of(piece: Piece, column: str) -> Iterator[tuple[str, bool]]:
-    """Each text, and whether a document ends with it."""
+def texts_of(piece: Piece, column: str) -> Iterator[Text]:
     kind = KINDS[piece.path.suffix.lower()]
     if kind == "parquet":
         file = parquet_file(piece.path)
@@ -137,22 +167,24 @@ def texts_of(piece: Piece, column: str) -> Iterator[tuple[str, bool]]:
             for value in batch.column(0).to_pylist():
                 if not isinstance(value, str | None):
                     raise Refused(f"{piece.path}: the column {column} does not hold text.")
-                yield value or "", bool(value)
+                if len(value or "") > LARGEST_ROW:
+                    raise too_large(f"{piece.path}: a row in row group {piece.row_group}")
+                if value:
+                    yield Text(value)
     elif kind == "jsonl":
         for place, line in lines_of(piece):
-            if line.strip():
-                text = text_in_row(line, column, piece.path, place)
-                yield text, bool(text)
+            if line.strip() and (text := text_in_row(line, column, piece.path, place)):
+                yield Text(text)
     else:
-        lines, size = [], 0
+        lines, size, is_first = [], 0, piece.start == 0
         for _, line in lines_of(piece):
             lines.append(line)
             size += len(line)
             if size > TEXT_AT_ONCE:
-                yield "".join(lines), False
-                lines, size = [], 0
+                yield Text("".join(lines), is_first, ends=False)
+                lines, size, is_first = [], 0, False
         is_last = piece.start + piece.size == piece.path.stat().st_size
-        yield "".join(lines), is_last
+        yield Text("".join(lines), is_first, is_last)
 
 
 def text_in_row(line: str, column: str, path: Path, place: int) -> str:
@@ -162,7 +194,7 @@ def text_in_row(line: str, column: str, path: Path, place: int) -> str:
             column if column in row else find_column(list(row.keys()), column, line_at(path, place))
         ]
         return "" if text is None else text.encode().decode()  # half an emoji is no text
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, RecursionError):
         raise Refused(f"{line_at(path, place)} is no JSON object with text in {column}.") from None
 
 
@@ -172,22 +204,32 @@ def find_column(names: list[str], column: str, where: str) -> str:
     raise Refused(f"{where} has no column {column}, only {', '.join(names)}. Set --column.")
 
 
+def tokens_of(texts: list[Text], start: list[int]) -> Iterator[list[int]]:
+    """SentencePiece puts a space before each text. So a later part is read after a line break."""
+    options = {"add_special_tokens": False, "verbose": False}
+    lead = tokenizer("\n", **options).input_ids
+    rows = tokenizer(["\n" * (not text.begins) + text.content for text in texts], **options)
+    for tokens, text in zip(rows.input_ids, texts, strict=True):
+        if not text.begins:
+            has_lead = tokens[: len(lead)] == lead  # or it has become one with what follows
+            tokens = tokens[len(lead) :] if has_lead else tokenizer.encode(text.content, **options)
+        yield start * text.begins + tokens + [tokenizer.eos_token_id] * text.ends
+
+
 def write_shard(pieces: list[Piece], paths: list[Path], index: dict[str, Any]) -> None:
-    """The end of the shard goes to the validation file. The training file comes last."""
+    """With two paths, the first gets the end of the shard, for validation. It is written first."""
     texts = chain.from_iterable(texts_of(piece, index["column"]) for piece in pieces)
-    parts, end = [np.zeros(0, index["dtype"])], [tokenizer.eos_token_id]
+    parts = [np.zeros(0, index["dtype"])]
     while batch := list(islice(texts, 64)):
-        rows = tokenizer([text for text, _ in batch], add_special_tokens=False, verbose=False)
-        for tokens, (_, is_end) in zip(rows.input_ids, batch, strict=True):
-            parts.append(np.array(tokens + end * is_end, index["dtype"]))
+        parts += [np.array(row, index["dtype"]) for row in tokens_of(batch, index.get("start", []))]
     tokens = np.concatenate(parts)
-    held = round(len(tokens) * index["val_fraction"])
+    held = round(len(tokens) * index["val_fraction"]) if len(paths) == 2 else 0
     cut = len(tokens) - held
     # At the end of a document, if there is one near by.
-    nearby = np.flatnonzero(tokens[max(cut - held, 0) : cut] == end[0])
+    nearby = np.flatnonzero(tokens[max(cut - held, 0) : cut] == tokenizer.eos_token_id)
     if len(nearby):
         cut = max(cut - held, 0) + nearby[-1] + 1
-    for path, part in zip(paths, (tokens[cut:], tokens[:cut]), strict=True):
+    for path, part in zip(paths, [tokens[cut:], tokens[:cut]][-len(paths) :], strict=True):
         with files.replacing(path) as temporary:
             part.tofile(temporary)
             files.flush(temporary)
@@ -217,19 +259,23 @@ def load_tokenizer(name: str) -> Any:
 
 def open_folder(out: Path, index: dict[str, Any]) -> None:
     """Takes a new folder, or one that the same command has begun."""
-    stored = {k: v for k, v in files.read_json(out / INDEX).items() if k != "sizes"}
+    stored = files.read_json(out / INDEX)
+    stored.pop("sizes", None)
+    hashes = stored.pop("hashes", {})
     if stored != index and any(not path.name.startswith(".") for path in out.iterdir()):
         other = ", ".join(key for key in index if stored and stored.get(key) != index[key])
         content = f"tokens with other {other}" if other else "other files"
         raise Refused(f"{out} holds {content}. Choose a new --out.")
-    files.write_text(out / INDEX, files.to_json(index, indent=2))
+    kept = {name: hashed for name, hashed in hashes.items() if (out / name).exists()}
+    files.write_text(out / INDEX, files.to_json(index | {"hashes": kept}, indent=2))
     tokenizer.save_pretrained(out / TOKENIZER)
     for path in out.glob(".*.tmp"):
         path.unlink()
 
 
-def write_shards(shards: list[list[Piece]], out: Path, index: dict[str, Any], workers: int) -> None:
-    names = [[out / f"{part}_{n:05d}.bin" for part in ("val", "train")] for n in range(len(shards))]
+def write_shards(
+    shards: list[list[Piece]], names: list[list[Path]], index: dict[str, Any], workers: int
+) -> None:
     sizes = [sum(piece.size for piece in shard) for shard in shards]
     left = [n for n, paths in enumerate(names) if not all(map(Path.exists, paths))]
     if len(left) < len(shards):
@@ -250,11 +296,17 @@ def write_shards(shards: list[list[Piece]], out: Path, index: dict[str, Any], wo
         for worker in multiprocessing.active_children():
             worker.kill()
         pool.shutdown(cancel_futures=True)
-    written = {path.name: path.stat().st_size for paths in names for path in paths}
-    files.write_text(out / INDEX, files.to_json(index | {"sizes": written}, indent=2))
-    val, train = (sum(written[paths[n].name] for paths in names) for n in (0, 1))
-    width = np.dtype(index["dtype"]).itemsize
-    print(f"{train // width:,} training and {val // width:,} validation tokens are in {out}")
+
+
+def finish(out: Path, paths: list[Path]) -> None:
+    """Records the size and the hash of each shard, so that a run notices any change."""
+    index = files.read_json(out / INDEX) | {"sizes": {p.name: p.stat().st_size for p in paths}}
+    files.write_text(out / INDEX, files.to_json(index, indent=2))
+    source = open_source(out, None, None, ignore=())
+    index["hashes"] = {path.name: hashed for path, hashed in source.hashes.items()}
+    files.write_text(out / INDEX, files.to_json(index, indent=2))
+    counts = (f"{len(shards):,} for {part}" for part, shards in source.parts.items() if len(shards))
+    print(f"The tokens are in {out}: {', '.join(counts)}")
 
 
 def make_tokens(arguments: argparse.Namespace) -> None:
@@ -262,7 +314,12 @@ def make_tokens(arguments: argparse.Namespace) -> None:
     out = arguments.out.resolve()
     paths = find_files(arguments.inputs, out)
     tokenizer = load_tokenizer(arguments.tokenizer)
-    shards = cut_into_shards(paths, max(int(arguments.shard_mib * 2**20), 1))
+    shards, names, splits = [], [], by_split(paths)
+    for split, own in splits.items():
+        parts = ["val", "train"] if split == "train" and "val" not in splits else [split]
+        for n, shard in enumerate(cut_into_shards(own, max(int(arguments.shard_mib * 2**20), 1))):
+            shards.append(shard)
+            names.append([out / f"{part}_{n:05d}.bin" for part in parts])
     fraction, total = arguments.val_fraction, sum(piece.size for piece in chain(*shards))
     seen = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     vocabulary = tokenizer.get_vocab()
@@ -277,10 +334,15 @@ def make_tokens(arguments: argparse.Namespace) -> None:
         if fraction is None
         else fraction,
     }
+    if tokenizer("a").input_ids[0] != tokenizer("a", add_special_tokens=False).input_ids[0]:
+        index["start"] = tokenizer("a").input_ids[:1]
+    if len(splits) > 1:
+        index["splits"] = sorted(splits)
     out.mkdir(parents=True, exist_ok=True)
     with files.one_at_a_time(out):
         open_folder(out, index)
-        write_shards(shards, out, index, arguments.workers)
+        write_shards(shards, names, index, arguments.workers)
+        finish(out, list(chain(*names)))
 
 
 def main() -> int:

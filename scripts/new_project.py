@@ -32,10 +32,11 @@ EXAMPLES = {
     "retrieval": ("*/retrieval.*", "*/embedding_scores.py", "*/test_retrieval.py"),
     "gan": ("*/gan.*", "*/test_gan.py"),
     "shakespeare": ("*/shakespeare*.yaml", "*language_model.*", "*/gpt.*", "*/data/text.*"),
-    "sft": ("*/sft.*", "*/test_sft.py", "*/data/pairs*"),
+    "sft": ("*/sft.*", "*/test_sft*", "*/data/pairs*", "*/test_pairs.py"),
     "pretrain": ("*pretrain.*", "*/data/tokens*", "*/make_tokens.py"),
 }
-HUGGING_FACE = ("*/hf.*", "tests/language.py")  # for the last two
+# For the last two:
+HUGGING_FACE = ("*/hf.*", "*/hf_export.py", "*/bits_per_byte.py", "tests/language.py")
 # A package of one of these names would hide something that the project imports.
 TAKEN = {
     *(OLD, "src", "conf", "tests", "scripts", "slurm", "bootstrap", "data", "runs"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 from ..engine.data import Data, Split
 from ..utils.errors import Refused
@@ -25,12 +25,6 @@ LEAST_CLASS_SIZE = 10  # on average, for a cut by class
 WHOLE_NUMBERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 COUNTED_GRAPHS = 10_000  # a larger set is not read, just to count its classes
 FIRST_SAMPLES = 100  # are searched for one that is not None
-
-
-class NamedRows(Dataset):
-    """A dataset of ours that knows where in its file each sample stands, for predictions.csv."""
-
-    row_names: list[str]
 
 
 def from_datasets(
@@ -74,11 +68,7 @@ def from_datasets(
             rows = slice(None) if indices is None else torch.from_numpy(np.asarray(indices))
             return tensors.TensorSplit(*(t[rows] for t in dataset.tensors), weights=weights)
         read = dataset if training else epochs.unaffected(dataset)
-        made = IndexedSplit(read, indices, change, collate, weights)
-        if isinstance(dataset, NamedRows):
-            made.keeps_order = True  # its `collate` is ours too
-            made.paths = [dataset.row_names[position] for position in made.indices]
-        return made
+        return IndexedSplit(read, indices, change, collate, weights)
 
     sources: dict[int, Positions] = {}
 

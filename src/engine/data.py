@@ -117,6 +117,7 @@ class Split(ABC):
     size: int | None = None  # None for a stream
     paths: list[str] | None = None  # each sample's file, for predictions.csv
     keeps_order = True  # or a batch's rows may not be its samples in order, and get no index
+    parts: Mapping[str, "Split"] = {}  # of a mixture: they are scored, and `mixed` joins the scores
 
     @abstractmethod
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
@@ -125,6 +126,10 @@ class Split(ABC):
     @abstractmethod
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         """For each of `plan.eval_indices()`: the number of samples, and their batch."""
+
+    def mixed(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Its own scores, such as `loss`, from those of its `parts`, such as `val_web/loss`."""
+        return {}
 
 
 @dataclass(frozen=True)

@@ -107,8 +107,10 @@ class Evaluator:
         self, task: Task, splits: Mapping[str, Split], wants_stop: Callable[[], bool] = _never
     ) -> Scores | None:
         """Scores each split under its own name. After a stop, none of them counts."""
-        merged = Scores({}, {}, {})
+        merged, scored = Scores({}, {}, {}), dict[str, Split]()
         for name, split in splits.items():
+            scored |= split.parts or {name: split}
+        for name, split in scored.items():
             scores = self.score(task, split, name, wants_stop)
             if scores is None:
                 return None
@@ -116,7 +118,10 @@ class Evaluator:
             merged.media.update(scores.media)
             merged.unreadable.update(scores.unreadable)
             del scores  # its rows may take gigabytes
-        return merged
+        mixed = {
+            f"{n}/{k}": v for n, s in splits.items() for k, v in s.mixed(merged.metrics).items()
+        }
+        return replace(merged, metrics=mixed | merged.metrics)
 
     def score(
         self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool] = _never

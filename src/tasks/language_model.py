@@ -23,12 +23,12 @@ class LanguageModel(Task):
 
     def loss(self, batch: Batch) -> Mean:
         tokens, targets = batch
-        return Mean(_losses(self.logits(tokens), targets).sum(), (targets >= 0).sum())
+        return Mean(token_losses(self.logits(tokens), targets).sum(), (targets >= 0).sum())
 
     def evaluate(self, batch: Batch) -> Outputs:
         tokens, targets = batch
         logits, counts = self.logits(tokens), (targets >= 0).sum(1)
-        losses = _losses(logits, targets).sum(1)
+        losses = token_losses(logits, targets).sum(1)
         return {
             "loss": Mean(losses.sum(), counts.sum()),
             "accuracy": Mean((logits.argmax(2) == targets).sum(), counts.sum()),
@@ -48,7 +48,7 @@ class LanguageModel(Task):
         return [Phase([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}])]
 
 
-def _losses(logits: Tensor, targets: Tensor) -> Tensor:
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     flat = F.cross_entropy(
         logits.flatten(0, 1), targets.flatten().clamp_min(-1), ignore_index=-1, reduction="none"
     )

@@ -1,14 +1,17 @@
 """Pre-training on `data=tokens`, with our GPT or a Hugging Face model."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from instep import Batch, Outputs, Refused, Rows
+from instep import Batch, Mean, Outputs, Rows
 
-from .language_model import LanguageModel
+from . import hf
+from .bits_per_byte import bits_per_byte, bytes_in, bytes_of_tokens
+from .language_model import LanguageModel, token_losses
 
 
 class Pretrain(LanguageModel):
@@ -16,9 +19,10 @@ class Pretrain(LanguageModel):
         self, model: Any, vocabulary: int, context: int, tokenizer: str | None = None
     ) -> None:
         super().__init__(model, vocabulary="", context=context)
-        self.tokenizer = tokenizer
+        self.tokenizer, self.router_weight = tokenizer, 0.0
         if hasattr(model, "config"):
-            _check_fits(model.config, vocabulary, context)
+            hf.check_fits(model, vocabulary, context, "data.context")
+            self.router_weight = hf.router_weight(model)
         self.flops_per_token = _flops_per_token(model, context)  # the run reports MFU from this
 
     def logits(self, tokens: Tensor) -> Tensor:
@@ -26,38 +30,58 @@ class Pretrain(LanguageModel):
             return self.model(input_ids=tokens, use_cache=False).logits
         return self.model(tokens)
 
+    def loss(self, batch: Batch) -> Any:
+        if not self.router_weight:
+            return super().loss(batch)
+        tokens, targets = batch
+        output = self.model(input_ids=tokens, attention_mask=targets >= 0, use_cache=False)
+        loss = Mean(token_losses(output.logits, targets).sum(), (targets >= 0).sum())
+        return hf.with_router_loss(loss, output.aux_loss, self.router_weight)
+
     def evaluate(self, batch: Batch) -> Outputs:
-        return {**super().evaluate(batch), "tokens": Rows((batch[1] >= 0).sum(1))}
+        outputs = {**super().evaluate(batch), "tokens": Rows((batch[1] >= 0).sum(1))}
+        if self.tokenizer and (sizes := _token_sizes(self.tokenizer)) is not None:
+            outputs["bytes"] = Rows(bytes_in(batch[1], sizes))
+        return outputs
 
     def score(self, rows: Mapping[str, Tensor]) -> Mapping[str, Any]:
         total = (rows["window_loss"].double() * rows["tokens"]).sum()
-        return {"perplexity": (total / rows["tokens"].sum()).exp()}
+        scores = {"perplexity": (total / rows["tokens"].sum()).exp()}
+        if "bytes" in rows:
+            scores["bits_per_byte"] = bits_per_byte(total, rows["bytes"])
+        return scores
 
     def export_best(self, folder: Path) -> None:
-        if hasattr(self.model, "save_pretrained"):
-            from transformers import AutoTokenizer
+        if not hasattr(self.model, "save_pretrained"):
+            return
+        from transformers import AutoTokenizer
 
-            self.model.save_pretrained(folder)
-            if self.tokenizer:
-                AutoTokenizer.from_pretrained(self.tokenizer).save_pretrained(folder)
-            else:
-                print("The export has no tokenizer, since the token files came without one.")
+        from ..models.hf_export import export
+
+        if not self.tokenizer:
+            print("The export has no tokenizer, since the token files came without one.")
+            export(self.model, folder)
+            return
+        tokenizer = AutoTokenizer.from_pretrained(self.tokenizer)
+        export(self.model, folder, [tokenizer.eos_token_id])
+        tokenizer.save_pretrained(folder)
 
 
-def _check_fits(config: Any, vocab_size: int, context: int) -> None:
-    if vocab_size > config.vocab_size:
-        raise Refused(
-            f"The data has {vocab_size:,} kinds of tokens, and the model {config.vocab_size:,}. "
-            "Make the tokens with the model's own tokenizer."
-        )
-    if context > (limit := getattr(config, "max_position_embeddings", None) or context):
-        raise Refused(f"This model reads at most {limit} tokens. Set data.context={limit}.")
+@cache
+def _token_sizes(tokenizer: str) -> Tensor | None:
+    """From the file alone, so that our own GPT does not need transformers."""
+    path = Path(tokenizer, "tokenizer.json")
+    return bytes_of_tokens(path.read_text("utf-8")) if path.exists() else None
 
 
 def _flops_per_token(model: Any, context: int) -> int | None:
     """PaLM's estimate for a training step: 6 for each weight in a product, and the attention."""
-    if not all(weight.requires_grad for weight in model.parameters()):
-        return None
+    config = getattr(model, "config", None)
+    has_experts = any(
+        hasattr(config, name) for name in ("num_experts_per_tok", "output_router_logits")
+    )
+    if has_experts or not all(weight.requires_grad for weight in model.parameters()):
+        return None  # not every weight takes part in every product
     if hasattr(model, "config"):
         layers, width = model.config.num_hidden_layers, model.config.hidden_size
     elif hasattr(model, "blocks") and hasattr(model, "embedding"):

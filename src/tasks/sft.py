@@ -1,5 +1,8 @@
 """Supervised fine-tuning of a Hugging Face model: it learns to write the answers."""
 
+import copy
+import inspect
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -9,19 +12,21 @@ import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from instep import Batch, Mean, Outputs, Rows, Sum, Table, Task
+
+from ..models.hf_export import access_options, ends_of, export, without_peft
+from . import hf
+from .bits_per_byte import bits_per_byte, bytes_in, bytes_of_tokens
 
 IGNORED = -100  # the label of a token that is no part of an answer
 TABLE_ROWS = 20
 SPARE_TOKENS = 8  # beyond a batch's longest answer, so that a longer output shows as one
 
-load_tokenizer = cache(AutoTokenizer.from_pretrained)
-
 
 class FineTune(Task):
-    """Batches come from `data=pairs`. They are padded on the right, so they need no mask."""
+    """Batches come from `data=pairs`. They are padded on the right, so attention needs no mask."""
 
     def __init__(
         self,
@@ -30,32 +35,48 @@ class FineTune(Task):
         tokenizer_revision: str | None = None,
         chat_template: str | None = None,
         max_new_tokens: NonNegativeInt | None = None,
+        tokenizer_subfolder: str | None = None,  # the data fills these in
+        stop_tokens: Sequence[int] = (),
+        longest_row: int = 0,
+        highest_token: int = 0,
     ) -> None:
         super().__init__(model)
-        self.tokenizer_name, self.revision = tokenizer, tokenizer_revision
-        self.chat_template = chat_template
-        self.max_new_tokens = max_new_tokens
+        hf.check_fits(model, highest_token + 1, longest_row, "data.max_length")
+        self.tokenizer_options = {"revision": tokenizer_revision, **access_options(model)}
+        self.tokenizer_options["subfolder"] = tokenizer_subfolder or ""
+        self.tokenizer_name, self.chat_template = tokenizer, chat_template
+        self.stop_tokens, self.max_new_tokens = stop_tokens, max_new_tokens
+        self.router_weight = hf.router_weight(model)
 
     @property
     def tokenizer(self) -> Any:
         """No attribute, or the engine would watch it for state."""
-        return load_tokenizer(self.tokenizer_name, revision=self.revision)
+        return _load_tokenizer(self.tokenizer_name, **self.tokenizer_options)
 
-    def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """For each row: the summed loss of its answers' tokens, and their number."""
-        logits = self.model(input_ids=batch["input_ids"], use_cache=False).logits
+    def losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each row's summed loss and its number of answer tokens, and any router's loss."""
+        inputs, is_answer = {"input_ids": batch["input_ids"]}, batch["labels"] != IGNORED
+        if self.router_weight:  # padding must not count in it. Each row ends with an answer
+            inputs["attention_mask"] = is_answer.flip(1).cumsum(1).flip(1) > 0
+        output = self.model(**inputs, use_cache=False)
         targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)  # each token's successor
-        losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-        return losses.view_as(targets).sum(1), (targets != IGNORED).sum(1)
+        logits = output.logits.flatten(0, 1).float()
+        losses = F.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
+        return losses.sum(1), is_answer.sum(1), getattr(output, "aux_loss", None)
 
     def loss(self, batch: Batch) -> Mapping[str, Mean | Sum]:
-        losses, counts = self.losses(batch)
-        return {"loss": Mean(losses.sum(), counts.sum()), "tokens": Sum(counts.sum())}
+        losses, counts, router_loss = self.losses(batch)
+        logged = {"loss": Mean(losses.sum(), counts.sum())}
+        if self.router_weight and router_loss is not None:
+            logged = hf.with_router_loss(logged["loss"], router_loss, self.router_weight)
+        return {**logged, "tokens": Sum(counts.sum())}
 
     def evaluate(self, batch: Batch) -> Outputs:
-        losses, counts = self.losses(batch)
+        losses, counts, _ = self.losses(batch)
         outputs: dict[str, Mean | Rows] = {"loss": Mean(losses.sum(), counts.sum())}
         outputs |= {"losses": Rows(losses), "tokens": Rows(counts)}
+        if (sizes := _token_sizes(self.tokenizer)) is not None:
+            outputs["bytes"] = Rows(bytes_in(batch["labels"], sizes))
         rows = zip(
             *(batch[key].tolist() for key in ("input_ids", "labels", "answer_start")), strict=True
         )
@@ -72,35 +93,56 @@ class FineTune(Task):
         return outputs
 
     def generate(self, prompts: list[list[int]], answers: list[list[int]]) -> list[list[int]]:
-        """The likeliest token each time, up to the token that ends an answer."""
-        length, tokenizer = max(map(len, prompts)), self.tokenizer
+        """The likeliest token each time, up to a token that ends an answer."""
+        model = without_peft(self.model)
         wanted = self.max_new_tokens or max(map(len, answers)) + SPARE_TOKENS
-        room = (getattr(self.model.config, "max_position_embeddings", None) or 2**30) - length
-        if room < wanted and len(prompts) > 1:  # a long prompt must not cut the others' answers
-            return [self.generate([p], [a])[0] for p, a in zip(prompts, answers, strict=True)]
-        special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
-        ends = sorted({tokenizer.eos_token_id} | ({answer[-1] for answer in answers} & special))
-        device = self.steps_done.device
-        padded = [[ends[0]] * (length - len(prompt)) + prompt for prompt in prompts]  # on the left
+        # A long prompt must not cut the others' answers short.
+        has_room = max(map(len, prompts)) + wanted <= hf.positions(model)
+        can_pad = has_room and _ignores_left_padding(model)
+        batches = defaultdict(list)
+        for place, prompt in enumerate(prompts):
+            batches[0 if can_pad else len(prompt)].append(place)
+        special = {*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder}
+        ends = sorted({*self.ends, *(special & {answer[-1] for answer in answers})})
+        written: dict[int, list[int]] = {}
+        for places in batches.values():
+            rows = self._write([prompts[place] for place in places], wanted, ends)
+            written.update(zip(places, rows, strict=True))
+        return [written[place] for place in range(len(prompts))]
+
+    def _write(self, prompts: list[list[int]], wanted: int, ends: list[int]) -> list[list[int]]:
+        model, length = without_peft(self.model), max(map(len, prompts))
+        end = self.tokenizer.eos_token_id
+        padded = [[end] * (length - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (length - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        written = self.model.generate(
-            input_ids=torch.tensor(padded, device=device),
-            attention_mask=torch.tensor(mask, device=device),
-            max_new_tokens=min(wanted, room),
-            do_sample=False,
-            repetition_penalty=1.0,
-            eos_token_id=ends,
-            pad_token_id=tokenizer.eos_token_id,
-        )
+        # `generate` would take all else from the model's own settings, such as `min_new_tokens`.
+        greedy = GenerationConfig(eos_token_id=ends, pad_token_id=end)
+        own, model.generation_config = model.generation_config, greedy
+        try:
+            written = model.generate(
+                input_ids=torch.tensor(padded, device=self.steps_done.device),
+                attention_mask=torch.tensor(mask, device=self.steps_done.device),
+                max_new_tokens=min(wanted, hf.positions(model) - length),
+            )
+        finally:
+            model.generation_config = own
         return written[:, length:].tolist()
 
+    @property
+    def ends(self) -> list[int]:
+        """The tokens that end an answer: the tokenizer's, the data's and the model's."""
+        of_model = ends_of(without_peft(self.model).generation_config)
+        return list(dict.fromkeys([self.tokenizer.eos_token_id, *self.stop_tokens, *of_model]))
+
     def score(self, rows: Mapping[str, Any]) -> Mapping[str, Any]:
-        perplexity = (rows["losses"].double().sum() / rows["tokens"].sum()).exp()
+        total = rows["losses"].double().sum()
+        scores = {"perplexity": (total / rows["tokens"].sum()).exp()}
+        if "bytes" in rows:
+            scores["bits_per_byte"] = bits_per_byte(total, rows["bytes"])
         if "prediction" not in rows:
-            return {"perplexity": perplexity}
+            return scores
         columns = self.predictions(rows)
-        return {
-            "perplexity": perplexity,
+        return scores | {
             "exact_match": sum(columns["exact_match"]) / len(rows["answer"]),
             "answers": Table(list(columns), list(zip(*columns.values(), strict=True))[:TABLE_ROWS]),
         }
@@ -113,8 +155,22 @@ class FineTune(Task):
         return columns | {"loss": (rows["losses"] / rows["tokens"]).tolist()}
 
     def export_best(self, folder: Path) -> None:
-        """With LoRA, only the adapter: `from_pretrained` fetches the base model by its name."""
-        self.model.save_pretrained(folder)
-        tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_name, revision=self.revision)
+        export(self.model, folder, self.ends)
+        tokenizer = copy.deepcopy(self.tokenizer)
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
+
+
+_load_tokenizer = cache(AutoTokenizer.from_pretrained)
+
+
+@cache
+def _token_sizes(tokenizer: Any) -> Tensor | None:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return bytes_of_tokens(backend.to_str()) if backend else None
+
+
+def _ignores_left_padding(model: Any) -> bool:
+    """A recurrent model, such as RWKV, reads it. One that counts positions itself is shifted."""
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    return takes_positions and not getattr(model, "_is_stateful", False)

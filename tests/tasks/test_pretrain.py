@@ -19,10 +19,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep import Plan, Refused, evaluate, fit, load_config
+from instep.data.loaders import context
 from instep.data.tokens import tokens
 from instep.data.tokens.mixture import Mixture
 from instep.models.gpt import GPT
-from instep.runner.jobs.speed import peak_flops
+from instep.runner.jobs.peaks import peak_flops
 from instep.tasks.pretrain import Pretrain
 from scripts import make_tokens
 from tests import ROOT, language
@@ -90,7 +91,7 @@ def test_the_batches_are_the_same_on_any_number_of_ranks_and_from_any_step():
         and (alone[..., 0] >= 1000).sum(1).tolist() == [2] * 9
     )
     sizes = {name: split.size for name, split in data.splits.items()}
-    assert sizes == {"train": 110, "val": 9, "val_code": 3, "val_web": 10}
+    assert sizes == {"train": 110, "val": 13, "val_code": 3, "val_web": 10}
 
 
 @pytest.mark.slow
@@ -109,6 +110,9 @@ def test_a_mixture_trains_for_so_many_tokens_and_resumes_elsewhere_to_the_same_b
         assert whole.metrics[f"{name}/perplexity"] == pytest.approx(
             math.exp(whole.metrics[f"{name}/loss"]), rel=1e-5
         )
+    web, code = (whole.metrics[f"val_{name}/loss"] for name in ("web", "code"))
+    assert whole.metrics["val/loss"] == pytest.approx(0.75 * web + 0.25 * code)
+    assert whole.metrics["val/samples"] == 13
     speed = whole.summary["speed"]
     assert speed["tokens_per_second"] == pytest.approx(8 * speed["samples_per_second"], rel=1e-3)
 
@@ -121,12 +125,11 @@ def test_a_mixture_trains_for_so_many_tokens_and_resumes_elsewhere_to_the_same_b
         load_config(["resume=run", "data.root=moved", "trainer.max_time=null", "trainer.gpus=1"])
     )
     assert_same_run("run", "whole")
-    assert (
-        evaluate(resumed, ["split=val_web"]).metrics["val_web/loss"]
-        == whole.metrics["val_web/loss"]
-    )
-    np.arange(5, 806, dtype=np.uint16).tofile("moved/web/train.bin")
-    with pytest.raises(Refused, match="data has changed"):
+    for name in ("val_web", "val"):
+        scores = evaluate(resumed, [f"split={name}"]).metrics
+        assert scores[f"{name}/loss"] == whole.metrics[f"{name}/loss"]
+    np.memmap("moved/web/train.bin", np.uint16, "r+")[777] = 5
+    with pytest.raises(Refused, match=r"(?s)data has changed.*web/train.bin"):
         fit(load_config(["resume=run", "trainer.max_tokens=999"]))
 
 
@@ -146,12 +149,65 @@ def test_bad_token_data_is_refused(options, named):
         tokens(**{"root": "data"} | options)
 
 
-def test_32_bit_tokens_are_not_taken_for_twice_as_many():
+@pytest.mark.parametrize(
+    ("written", "given", "advised"),
+    [("uint32", None, "uint32"), ("int64", None, "int64"), ("int64", "uint32", "int64")],
+)
+def test_wide_tokens_are_not_taken_for_more_narrow_ones(written, given, advised):
     Path("data").mkdir()
-    np.arange(801, dtype=np.uint32).tofile("data/train.bin")
-    with pytest.raises(Refused, match="dtype=uint32"):
+    np.arange(801, dtype=written).tofile("data/train.bin")
+    with pytest.raises(Refused, match=f"dtype={advised}"):
+        tokens("data", dtype=given)
+    split = tokens("data", context=8, dtype=advised).splits["train"]
+    assert split.size == 100 and split.sample(99)[1].tolist() == list(range(793, 801))
+
+
+def llm_c(path, mark, version, values, dtype, count=None):
+    header = np.array([mark, version, count or len(values), *[0] * 253], np.int32)
+    Path(path).write_bytes(header.tobytes() + np.array(values, dtype).tobytes())
+
+
+def test_the_shards_of_llm_c_are_held_to_their_headers():
+    Path("data").mkdir()
+    llm_c("data/my_train_set_val_0.bin", 20240801, 7, range(128_000, 128_017), np.uint32)
+    llm_c("data/my_train_set_train_1.bin", 20240801, 7, range(70_000, 70_081), np.uint32)
+    data = tokens("data", context=8)
+    assert {name: split.size for name, split in data.splits.items()} == {"train": 10, "val": 2}
+    assert data.info["vocabulary"] == 128_256 and data.splits["val"].sample(0)[0][0] == 128_000
+    llm_c("data/my_train_set_train_1.bin", 20240520, 1, range(81), np.uint16, count=90)
+    with pytest.raises(Refused, match=r"train_1\.bin has 81 tokens, but its header says 90"):
         tokens("data")
-    assert tokens("data", context=8, dtype="uint32").splits["train"].size == 100
+
+
+def test_every_token_file_is_used_or_refused_and_so_is_every_token():
+    Path("data").mkdir()
+    for name in ("train-00003", "train_4", "validation", "test", "more"):
+        np.arange(5000, dtype=np.uint16).tofile(f"data/{name}.bin")
+    with pytest.raises(Refused, match=r"data.ignore=\[more.bin\]"):
+        tokens("data")
+    sizes = {k: v.size for k, v in tokens("data", 100, ignore=["more.bin"]).splits.items()}
+    assert sizes == {"train": 100, "val": 50, "test": 50}
+    np.memmap("data/train_4.bin", np.uint16, "r+")[4321] = 60_000
+    with pytest.raises(Refused, match=r"train_4\.bin holds the token 60000"):
+        tokens("data", ignore=["more.bin"])
+
+
+def test_a_source_without_validation_tokens_is_refused_or_left_out():
+    two_sources("data")
+    nanogpt("data/books", range(81), [])
+    with pytest.raises(Refused, match=r"data.not_in_val=\[books\]"):
+        tokens("data", 8)
+    val = tokens("data", 8, not_in_val=["books"]).splits["val"]
+    assert val.mixed({"val_web/loss": 1.0, "val_code/loss": 12.0}) == {"loss": 2.0}
+
+
+def test_a_run_of_an_earlier_release_keeps_its_own_validation_samples():
+    two_sources("data")
+    np.arange(99, dtype=np.uint16).tofile("data/web/test.bin")
+    with context.entered(context.Context(Plan(0, 1, 1), stored={"info": {}})):
+        data = tokens("data", context=8, weights={"web": 2, "code": 1})
+    assert data.splits["val"].size == 9 and "test_web" not in data.splits
+    assert data.fingerprint == "833e5e08-6b4a8beb-a6936489-04d26552"
 
 
 @pytest.mark.slow
@@ -182,8 +238,28 @@ def test_the_flops_are_those_that_torch_counts():
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         task.loss(batch).total.backward()
     assert 32 * task.flops_per_token == pytest.approx(counter.get_total_flops(), rel=0.01)
-    cards = ["NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA L40", "NVIDIA A100 MIG 1g.5gb"]
-    assert list(map(peak_flops, cards)) == [756e12, 312e12, None, None]
+
+
+CARDS = {
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H200": 989,
+    "NVIDIA H20": 148,
+    "NVIDIA GH200 480GB": 989,
+    "NVIDIA GB200": 2500,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA RTX A6000": 155,
+    "NVIDIA GeForce RTX 3090": 71,
+    "Tesla T4": 65,
+    **dict.fromkeys(["NVIDIA GeForce RTX 3090 Ti", "NVIDIA GeForce RTX 4090 D", "NVIDIA A40-8Q"]),
+    **dict.fromkeys(["NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA GeForce RTX 4090 Laptop GPU"]),
+}
+
+
+def test_no_card_gets_the_peak_of_another():
+    expected = {card: peak and peak * 1e12 for card, peak in CARDS.items()}
+    assert {card: peak_flops(card) for card in CARDS} == expected
 
 
 # ---- The script
@@ -194,7 +270,7 @@ def make(once, monkeypatch, capsys):
     model = language.tiny_model(once)
 
     def make(*words):
-        monkeypatch.setattr(sys, "argv", ["", *words, f"--tokenizer={model}"])
+        monkeypatch.setattr(sys, "argv", ["", f"--tokenizer={model}", *words])
         return make_tokens.main(), "".join(capsys.readouterr())
 
     make.model = model
@@ -249,6 +325,56 @@ def test_every_kind_of_file_becomes_its_tokens_and_a_hugging_face_model_trains_o
     Path("in/a.jsonl").write_text(json.dumps({"text": "a"}) + '\n\n{"body": "b"}')
     status, output = make("in", "--out=3")
     assert status == 2 and "a.jsonl, line 3 has no column text, only body" in output
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("language")
+@pytest.mark.parametrize("pieces", [False, True])
+def test_documents_get_their_start_token_keep_their_splits_and_give_bits_per_byte(
+    make, monkeypatch, pieces
+):
+    tokenizer = language.make_tokenizer("tokenizer", pieces=pieces)
+    texts = {"train": "Peru é Lima\n" * 40, "eval": "Japan é Tokyo\n" * 9, "test": "Peru Peru Peru"}
+    Path("in").mkdir()
+    for name, text in texts.items():
+        Path(f"in/{name}.txt").write_text(text, "utf-8")
+    monkeypatch.setattr(make_tokens, "TEXT_AT_ONCE", 30)
+    words = ["in", "--out=out", "--tokenizer=tokenizer"]
+    assert make(*words)[0] == 0
+    for name, text in zip(("train", "val", "test"), texts.values(), strict=True):
+        written = np.fromfile(f"out/{name}_00000.bin", np.uint16).tolist()
+        assert written == [*tokenizer(text).input_ids, 0] and (written[0] == 3) == pieces
+
+    scores = fit(load_config([*SMALL, *GPT_SIZE, "data.root=out"])).metrics
+    scored = [*tokenizer(texts["eval"]).input_ids, 0][1:]
+    # The first token is never predicted, and SentencePiece puts a space before the text.
+    size = len(tokenizer.decode(scored[:-1]).encode()) + pieces
+    bits = scores["val/loss"] * len(scored) / math.log(2)
+    assert scores["val/bits_per_byte"] == pytest.approx(bits / size, rel=1e-5)
+
+    np.memmap("out/train_00000.bin", np.uint16, "r+")[77] += 1
+    with pytest.raises(Refused, match=r"train_00000\.bin has changed since it was made"):
+        tokens("out")
+    assert "has changed since it was made" in make(*words)[1]
+    Path("out/train_00000.bin").unlink()
+    assert make(*words)[0] == 0 and tokens("out")
+
+    monkeypatch.setattr(make_tokens, "LARGEST_ROW", 10)
+    assert "txt, line 1 has over" in make("in", "--out=other")[1]
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("language")
+def test_pretraining_has_the_router_loss_too():
+    from instep.models import hf
+
+    experts = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    language.make_base("base", "Mixtral", **experts)
+    task, row = Pretrain(hf.load("base"), 310, 8), torch.arange(18).view(2, 9)
+    ours = task.loss((row[:, :-1], row[:, 1:]))["loss"]
+    theirs = task.model(row[:, :-1], labels=row[:, :-1], shift_labels=row[:, 1:].contiguous()).loss
+    assert (ours.total / ours.count).item() == pytest.approx(theirs.item(), rel=1e-5)
+    assert task.flops_per_token is None
 
 
 @pytest.mark.xdist_group("language")

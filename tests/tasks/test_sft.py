@@ -1,7 +1,5 @@
 """`experiment=sft`, against Hugging Face's own Trainer and `generate`."""
 
-import csv
-import json
 import math
 import os
 import shutil
@@ -14,8 +12,6 @@ import pytest
 import torch
 
 from instep import Plan, Refused, evaluate, fit, load_config, load_run
-from instep.data.pairs import pairs
-from instep.data.pairs.rows import read
 from instep.models import hf
 from instep.tasks.sft import FineTune
 from instep.utils import seeding
@@ -195,112 +191,6 @@ def test_without_the_extra_the_message_names_it(start):
     assert (
         "pip install '.[hf]'" in start(*TRAIN, *words, env={"PYTHONPATH": "hidden"}).ends(2).output
     )
-
-
-# ---- The data
-
-
-def answers_of(path, model, **options):
-    """For each row: all of its text, and the text that counts in the loss."""
-    from transformers import AutoTokenizer
-
-    decode = AutoTokenizer.from_pretrained(model).decode
-    samples = pairs(str(path), str(model), val_fraction=0, **options).splits["train"].dataset
-    return [(decode(s["input_ids"]), decode(s["labels"][s["labels"] != -100])) for s in samples]
-
-
-CHAT = [
-    ("system", "Be brief."),
-    ("user", "Peru:"),
-    ("assistant", "Lima"),
-    ("user", "Lima"),
-    ("Assistant", "user"),
-]
-MARKED = (
-    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>\n{% endfor %}"
-    "{{ '<assistant>' if add_generation_prompt else '' }}"
-)
-
-
-@pytest.mark.parametrize(
-    ("template", "counted"),
-    [(None, " Lima<|end|> user<|end|>"), (MARKED, "Lima<|end|>user<|end|>")],
-)
-def test_in_a_chat_only_the_assistants_turns_count(model, template, counted):
-    shutil.copytree(model, "own")
-    if template:
-        Path("own/chat_template.jinja").write_text(template)
-    language.write_lines("chat.jsonl", [{"messages": [{"role": r, "content": c} for r, c in CHAT]}])
-    ((whole, found),) = answers_of("chat.jsonl", "own")
-    assert found == counted and "Be brief." in whole
-
-
-def test_rows_that_are_too_long_are_counted(model, capsys):
-    rows = language.rows(5)
-    rows[3]["prompt"] *= 30
-    language.write_lines("long.jsonl", rows)
-    kept = answers_of("long.jsonl", model, max_length=30)
-    assert [counted for _, counted in kept] == [
-        rows[n]["completion"] + language.END for n in (0, 1, 2, 4)
-    ]
-    warning = capsys.readouterr().err
-    assert "1 of the 5 rows are left out" in warning and "long.jsonl, line 4" in warning
-
-
-def test_a_file_named_dev_is_the_validation_set_and_its_rows_keep_their_places(model):
-    Path("sets").mkdir()
-    language.write_lines("sets/train.jsonl", language.rows(6))
-    language.write_lines("sets/Dev.jsonl", language.rows(2))
-    val = pairs("sets", str(model)).splits["val"]
-    assert [Path(place).name for place in val.paths] == ["Dev.jsonl, line 1", "Dev.jsonl, line 2"]
-
-
-def test_every_kind_of_file_gives_the_same_rows():
-    import pyarrow.parquet
-
-    rows = [*language.rows(3), {"prompt": 'a, "b";\nc', "completion": "=1+1 é"}]
-    language.write_lines("a.jsonl", rows)
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
-    with Path("a.CSV").open("w", encoding="utf-8-sig", newline="") as file:
-        table = [
-            ["My rows"],
-            [],
-            ["id", "Prompt ", "COMPLETION"],
-            [],
-            *([7, *r.values()] for r in rows),
-        ]
-        csv.writer(file, delimiter=";").writerows(table)
-    for name in ("a.jsonl", "a.parquet", "a.CSV"):
-        assert [{"prompt": r.prompt, "completion": r.completion} for r in read(Path(name))] == rows
-
-
-def test_a_space_after_each_separator_is_no_text():
-    Path("a.csv").write_text('prompt, completion\na, b\nc, " d, e"\n')
-    assert [row.completion for row in read(Path("a.csv"))] == ["b", " d, e"]
-
-
-GOOD = json.dumps(language.rows(1)[0])
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "named"),
-    [
-        ("a.jsonl", f"{GOOD}\n\n{GOOD[:-3]}\n", "line 3 is no JSON object"),
-        ("a.jsonl", '{"question": "a", "answer": "b"}', "line 1 has the columns question, answer"),
-        ("a.jsonl", f'{GOOD}\n{{"prompt": "a", "completion": null}}', "line 2: completion must be"),
-        ("a.jsonl", '{"messages": [{"from": "human"}]}', "line 1: messages must be a list"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "no answer by the"),
-        ("a.csv", "input;output\na;b\n", "has the columns input, output"),
-        ("a.csv", 'prompt,completion\n"a\nb",c\nd,\n', "line 4 has an empty completion"),
-        ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3 opens a quote"),
-        ("a.csv", "prompt,completion\na, b,c\n", "line 2 has more cells"),
-        ("a.parquet", "no Parquet", "cannot be read as Parquet"),
-    ],
-)
-def test_a_bad_row_is_named(name, text, named):
-    Path(name).write_text(text)
-    with pytest.raises(Refused, match=named):
-        list(read(Path(name)))
 
 
 @pytest.mark.cuda

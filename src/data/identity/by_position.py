@@ -229,7 +229,7 @@ def trained_digests(described: Mapping[str, Any], trained: np.ndarray | None) ->
     """Of the probes that are training samples, in the field that tells samples apart."""
     column = np.array(described["digests"][described["key"]])
     if trained is not None:
-        column = column[np.isin(described["positions"], trained)]
+        column = column[np.isin(described.get("positions", range(len(column))), trained)]
     return column.tolist()
 
 

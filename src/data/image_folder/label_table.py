@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from ...utils.errors import Refused
 from ...utils.logging.console import warn
 from ..loaders import context
-from ..loaders.splitting import SPLITS
+from ..loaders.split_names import split_of
 from .listing import Entry, images_under
 
 COLUMNS = {  # in order of preference
@@ -61,9 +61,9 @@ def from_table(root: Path, table: Path) -> list[Entry]:
             either = " or ".join(matches[:2])
             problem = f"could be {either}" if matches else f"is no image in {root}"
             raise Refused(f"{where}: {cells['path']!r} {problem}. Correct or delete that row.")
-        if "split" in cells and cells["split"].lower() not in SPLITS:
+        split = split_of(cells.get("split", ""))
+        if "split" in cells and split is None:
             raise Refused(f"{where}: the split is {cells['split']!r}. Write train, val or test.")
-        split = SPLITS.get(cells.get("split", "").lower())
         label = cells.get("label") or None
         if label and is_strict and ERROR_VALUE.fullmatch(label):
             if split != "test":

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
 from ..loaders import context
-from ..loaders.splitting import SPLITS
+from ..loaders.split_names import SPLITS, splits_of
 
 EXTENSIONS = (
     ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm",
@@ -95,15 +95,15 @@ def _check_link(entry: os.DirEntry) -> None:
 def from_folders(root: Path) -> list[Entry]:
     """Reads ROOT/[SPLIT/]CLASS/.../FILE. Images in no class folder have no label."""
     paths = [path.split("/") for path, first in images_under(root).items() if path == first]
-    has_splits = _has_splits(root, paths)
+    splits = _splits_by_folder(root, paths)
     entries = []
     for parts in paths:
-        split = SPLITS[parts[0].lower()] if has_splits and len(parts) > 1 else None
+        split = splits.get(parts[0]) if len(parts) > 1 else None
         inner = parts[1:] if split else parts
         entries.append(Entry("/".join(parts), inner[0] if len(inner) > 1 else None, split))
     labelled = {entry.split for entry in entries if entry.label is not None}
     # An unlabelled image is a stray among labelled ones, and beside the splits' folders.
-    no_place = labelled | {None} if has_splits else labelled
+    no_place = labelled | {None} if splits else labelled
     strays = {entry for entry in entries if entry.label is None and entry.split in no_place}
     if strays:
         first = min(entry.path for entry in strays)
@@ -111,16 +111,17 @@ def from_folders(root: Path) -> list[Entry]:
     return [entry for entry in entries if entry not in strays]
 
 
-def _has_splits(root: Path, paths: list[list[str]]) -> bool:
+def _splits_by_folder(root: Path, paths: list[list[str]]) -> dict[str, str | None]:
+    """Empty, if the top folders are classes."""
     tops = {parts[0] for parts in paths if len(parts) > 1}
-    named = {top for top in tops if top.lower() in SPLITS}
-    if named == tops:
-        return bool(tops)
-    # "train" is also a vehicle: as a class, it holds its images directly.
-    nested = any(len(parts) > 2 for parts in paths if parts[0] in named)
-    if nested and any(SPLITS[top.lower()] == "train" for top in named):
+    named, splits = {top for top in tops if top.lower() in SPLITS}, splits_of(tops)
+    # "train" is also a vehicle, and "test_tube" a thing: a class holds its images directly.
+    with_folders = {parts[0] for parts in paths if len(parts) > 2}
+    if all(splits.values()) and tops <= named | with_folders:
+        return splits
+    if named & with_folders and any(SPLITS[top.lower()] == "train" for top in named):
         raise Refused(
             f"{root} has {', '.join(sorted(named))} beside {', '.join(sorted(tops - named)[:5])}. "
             "Keep only train/, val/ and test/ there, or only class folders."
         )
-    return False
+    return {}

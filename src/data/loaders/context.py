@@ -22,6 +22,10 @@ class Context:
         """Such a run has no record of its samples, so its files must be read as they were then."""
         return self.stored is not None and "samples" not in self.stored
 
+    def is_older_than(self, fact: str) -> bool:
+        """Whether this is a stored run of a release whose `info` did not have that fact yet."""
+        return self.stored is not None and fact not in self.stored["info"]
+
 
 _NO_RUN = Context(Plan(seed=0, batch_size=1, eval_batch_size=1))
 _current: ContextVar[Context] = ContextVar("context", default=_NO_RUN)

@@ -8,13 +8,6 @@ from ...utils import seeding
 from ...utils.errors import Refused
 from . import context
 
-# What people call their splits, in the names of files and folders.
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
 
 def cut(labels: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
     """Positions in `labels`: those that stay, and a `fraction` of each class that is held out."""
@@ -23,6 +16,21 @@ def cut(labels: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
         # At least one of each class is held out, but never its only one.
         held[members[: min(max(round(fraction * len(members)), 1), len(members) - 1)]] = True
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def cut_groups(groups: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """As `cut`, but equal numbers in `groups` stay on one side. One group always stays."""
+    _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    held = np.zeros(len(sizes), dtype=bool)
+    if fraction and len(sizes) > 1:
+        order = seeding.generator("split").permutation(len(sizes))
+        room = min(round(fraction * len(groups)), len(groups) - 1)
+        for group in order:
+            if sizes[group] <= room:
+                held[group], room = True, room - sizes[group]
+        if not held.any():
+            held[order[sizes[order].argmin()]] = True
+    return np.flatnonzero(~held[numbers]), np.flatnonzero(held[numbers])
 
 
 def fold_out(labels: np.ndarray, folds: int, fold: int) -> tuple[np.ndarray, np.ndarray]:

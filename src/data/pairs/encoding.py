@@ -1,69 +1,83 @@
 """A row as tokens, with a mark on those that belong to an answer."""
 
+import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...utils.errors import Refused, first_line
+from ..loaders.probes import digest
+from .chats import Chat
 from .rows import Row
-
-# For a tokenizer that has no chat template. The exported tokenizer gets it too.
-PLAIN_TEMPLATE = (
-    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-    "{{ 'Assistant:' if add_generation_prompt else '' }}"
-)
 
 
 @dataclass(frozen=True)
 class Encoded:
     tokens: np.ndarray
     is_answer: np.ndarray  # for each token
-    answer_start: int  # of the last answer, which a validation lets the model write
+    turn: int = 0  # the place of its last answer in the chat
+
+    @property
+    def answer_start(self) -> int:
+        """Of the last answer, which a validation lets the model write."""
+        return int(np.flatnonzero(~self.is_answer).max(initial=0)) + 1
+
+    def ends_of_answers(self) -> list[int]:
+        return self.tokens[self.is_answer & ~np.append(self.is_answer[1:], False)].tolist()
+
+    def cut(self, length: int) -> "Encoded | None":
+        """It still ends in an answer. None, if nothing is left of any."""
+        end = int(np.flatnonzero(self.is_answer[:length]).max(initial=-1)) + 1
+        return Encoded(self.tokens[:end], self.is_answer[:end], self.turn) if end else None
 
 
-def encode(row: Row, tokenizer: Any) -> Encoded:
-    return _pair(row, tokenizer) if row.messages is None else _chat(row, tokenizer)
+def encode(row: Row, tokenizer: Any, as_older_run: bool = False) -> Iterator[Encoded]:
+    """A chat may give several samples. The longest comes first."""
+    if not row.messages:
+        yield _pair(row, tokenizer, apart=as_older_run)
+        return
+    chat, last_turns = Chat(row, tokenizer), []
+    for passage in chat.passages():
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        found = tokenizer(passage.text, **options)
+        starts, ends = np.array(found.offset_mapping).T.copy()
+        is_answer = np.zeros(len(starts), bool)
+        for start, end in passage.answers.values():
+            is_answer[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
+        last_turns.append(max(passage.answers))
+        yield Encoded(np.array(found.input_ids, np.int32), is_answer, last_turns[-1])
+    if not as_older_run:
+        chat.check_shows_all(last_turns)
 
 
-def _pair(row: Row, tokenizer: Any) -> Encoded:
-    """The prompt is cut into tokens on its own, as it will be when the model is used."""
+def _pair(row: Row, tokenizer: Any, apart: bool) -> Encoded:
+    """The tokens are those of the whole text. One that spans both parts belongs to the answer."""
     end = tokenizer.eos_token_id
-    prompt = tokenizer(row.prompt, verbose=False).input_ids
-    if prompt[-1:] == [end] and not row.prompt.endswith(tokenizer.eos_token):
-        prompt.pop()  # some tokenizers add it to every text
-    prompt = prompt or [end]  # the first token is never predicted
-    answer = tokenizer(row.completion, add_special_tokens=False, verbose=False).input_ids
-    tokens = np.array(prompt + answer + [end] * (answer[-1:] != [end]), np.int32)
-    return Encoded(tokens, np.arange(len(tokens)) >= len(prompt), len(prompt))
+
+    def tokens_of(text: str) -> list[int]:
+        tokens = tokenizer(text, verbose=False).input_ids
+        was_added = tokens[-1:] == [end] and not text.endswith(tokenizer.eos_token)
+        return tokens[:-1] if was_added else tokens  # some tokenizers add it to every text
+
+    prompt = tokens_of(row.prompt)
+    if apart:  # as earlier releases did
+        whole = prompt + tokenizer(row.completion, add_special_tokens=False).input_ids
+    else:
+        whole = tokens_of(row.prompt + row.completion)
+    start = next((n for n, token in enumerate(prompt) if whole[n : n + 1] != [token]), len(prompt))
+    if start == 0:  # the first token is never predicted
+        whole, start = [end, *whole], 1
+    tokens = np.array(whole + [end] * (whole[-1] != end), np.int32)
+    return Encoded(tokens, np.arange(len(tokens)) >= start)
 
 
-def _chat(row: Row, tokenizer: Any) -> Encoded:
-    """An answer is what a turn adds to the text, after the words that ask for it."""
-    messages: Any = row.messages
-
-    def text(turns: int, asks: bool = False) -> str:
-        try:
-            return tokenizer.apply_chat_template(
-                messages[:turns], tokenize=False, add_generation_prompt=asks
-            )
-        except Exception as error:
-            cause = first_line(error)
-            raise Refused(f"{row.where} does not fit the model's chat template: {cause}") from None
-
-    whole = text(len(messages)).rstrip()
-    found = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, ends = np.array(found.offset_mapping).T
-    is_answer = own = np.zeros(len(starts), bool)
-    for turn in (n for n, message in enumerate(messages) if n and message["role"] == "assistant"):
-        before, after = text(turn, asks=True), text(turn + 1).rstrip()
-        if not (whole.startswith(after) and after.startswith(before)):
-            raise Refused(
-                f"{row.where}: the model's chat template rewrites earlier turns, so the answers "
-                "cannot be found. Write these rows as prompt and completion."
-            )
-        own = (ends > len(before)) & (starts < len(after))
-        is_answer = is_answer | own
-    return Encoded(np.array(found.input_ids, np.int32), is_answer, int(own.argmax()))
+def prompt_hashes(row: Row) -> dict[int, int]:
+    """By the place of each answer: a hash of all that comes before it, as the file has it."""
+    if not row.messages:  # plain text has no prompt to share
+        return {0: digest((row.prompt.strip() or row.completion).encode())}
+    hashes, so_far = [], hashlib.sha256(ascii(row.tools).encode())
+    for turn in row.messages:
+        hashes.append(digest(so_far.digest()))
+        so_far.update(ascii(sorted((turn | {"content": turn["content"].strip()}).items())).encode())
+    return {place: hashes[place] for place in row.taught}

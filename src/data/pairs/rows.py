@@ -1,22 +1,26 @@
-"""Reads prompts and answers from JSONL, CSV or Parquet, and names a bad row by its line."""
+"""A row of any layout as a pair or a chat. Every part of it is used, or refused by name."""
 
-import csv
 import json
 import re
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...utils.errors import Refused
+from ..loaders.split_names import matches
+from . import layouts, tables
+from .layouts import ABOUT_A_ROW, AFTER_THE_PROMPT, plain
 
-SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
-ROLES = ("system", "user", "assistant", "tool")
-HEADER_ROWS = 30  # a title and notes may stand above a table's header
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function"), "tool"),
+}
+OF_SHAREGPT = {"from": "role", "value": "content"}
 
-Cells = Iterator[tuple[str, dict[str, Any]]]  # where each row is, and its values by column
+Turn = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,54 +30,133 @@ class Row:
     where: str
     prompt: str = ""
     completion: str = ""
-    messages: list[dict[str, Any]] | None = None
+    messages: list[Turn] = field(default_factory=list)
+    tools: list[Any] | None = None
+    taught: list[int] = field(default_factory=list)  # the places of the answers that count
 
 
-def read(path: Path) -> Iterator[Row]:
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise Refused(f"{path} must be a .jsonl, .csv or .parquet file.")
-    reader = {".csv": _from_table, ".tsv": _from_table, ".parquet": _from_parquet}
+def read(path: Path, ignore: Collection[str] = ()) -> Iterator[Row]:
+    """`ignore` names the columns, and the keys of a turn, that are to be left out."""
+    for where, cells in tables.read(path):
+        try:
+            row = _row(where, cells, ignore)
+            if re.search("[\ud800-\udfff]", json.dumps(vars(row), ensure_ascii=False, default=str)):
+                raise Refused(f"{where} holds half of an emoji. Mend it, or delete the row.")
+        except RecursionError:
+            raise tables.too_deep(where) from None
+        yield row
+
+
+def _row(where: str, cells: dict[str, Any], ignore: Collection[str]) -> Row:
+    layouts.check_no_twins(where, cells)
+    values = {plain(name): value for name, value in cells.items()}
+    fitting = layouts.layouts_of(values)
+    if not fitting:
+        raise layouts.missing_columns(where, cells)
+    layout = next((each for each in fitting if not _is_empty(values[each[-1]])), fitting[-1])
+    # Each column is taken out of `others` when it is used.
+    others = {k: v for k, v in values.items() if k not in layout and not matches(k, ignore)}
+    first, last = values[layout[0]], values[layout[-1]]
+
+    if len(layout) == 1:
+        row = _chat(where, _list(where, layout[0], first), others, ignore)
+    elif isinstance(first, list) and isinstance(last, list):  # only the completion's turns count
+        asked = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in first]
+        row = _chat(where, asked + last, others, ignore)
+    else:
+        prompt, answer = _text(where, layout[0], first), _text(where, layout[1], last)
+        if not answer.strip():
+            raise Refused(f"{where} has an empty {layout[1]}. Fill it in, or delete the row.")
+        for name in AFTER_THE_PROMPT:
+            if not _is_empty(more := others.pop(name, None)):
+                prompt += f"\n\n{_text(where, name, more)}"
+        if layout[0] == "prompt" and not others.keys() & {"system", "tools"}:
+            row = Row(where, prompt, answer)
+        else:
+            turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+            row = _chat(where, turns, others, ignore)
+    _refuse_unused(row, others)
+    return row
+
+
+def _refuse_unused(row: Row, others: dict[str, Any]) -> None:
+    texts = [turn["content"] for turn in row.messages] or [row.prompt, row.completion]
+    for name, value in others.items():
+        if _is_empty(value) or matches(name, ABOUT_A_ROW):
+            continue
+        # Some files repeat a turn in another column, or the whole row as one text.
+        parts = (part.strip() for text in texts for part in text.split("\n\n"))
+        if not (isinstance(value, str) and (value in texts or all(p in value for p in parts))):
+            raise Refused(
+                f"{row.where} has the column {name}, which the model would never see. Put it into "
+                f"the prompt, or leave it out with 'data.ignore=[{name}]'."
+            )
+
+
+def _chat(where: str, given: list[Any], others: dict[str, Any], ignore: Collection[str]) -> Row:
     try:
-        for where, cells in reader.get(suffix, _from_json_lines)(path):
-            yield _row(f"{path.name}, {where}", cells)
-    except UnicodeError:
-        raise Refused(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        turns = [_turn(where, turn, ignore) for turn in given]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        form = '[{"role": "user", "content": "..."}, ...]'
+        raise Refused(f"{where}: messages must be a list such as {form}.") from None
+    has_system_turn = any(turn["role"] == "system" for turn in turns)
+    if not has_system_turn and not _is_empty(system := others.pop("system", None)):
+        turns.insert(0, {"role": "system", "content": _text(where, "system", system)})
+    tools = others.pop("tools", None)
+    tools = None if _is_empty(tools) else _list(where, "tools", tools) or None
+
+    weights = [turn.pop("weight", 1) for turn in turns]
+    if any(weight not in (0, 1) for weight in weights):
+        raise Refused(f"{where}: the weight of a turn must be 0 or 1.")
+    taught = [n for n, turn in enumerate(turns) if n and weights[n] and turn["role"] == "assistant"]
+    if not taught:
+        raise Refused(f"{where} has no answer by the assistant. Add one, or delete the row.")
+    if not all(turns[n]["content"].strip() or "tool_calls" in turns[n] for n in taught):
+        raise Refused(f'{where} has an empty answer. Fill it in, or give that turn "weight": 0.')
+    # Nothing is learnt from what follows the last answer.
+    return Row(where, messages=turns[: taught[-1] + 1], tools=tools, taught=taught)
 
 
-def _row(where: str, cells: dict[str, Any]) -> Row:
-    values = {_plain(name): value for name, value in cells.items()}
-    if not _has_columns(values):
-        raise _missing_columns(where, cells)
-    if len(values) < len(cells):
-        _check_no_twins(where, cells)
-    if values.get("messages") or "completion" not in values or "prompt" not in values:
-        return Row(where, messages=_chat(where, values["messages"]))
-    prompt, completion = (_text(where, key, values[key]) for key in ("prompt", "completion"))
-    if not completion.strip():
-        raise Refused(f"{where} has an empty completion. Fill it in, or delete the row.")
-    return Row(where, prompt, completion)
+def _turn(where: str, given: dict[str, Any], ignore: Collection[str]) -> Turn:
+    turn = {OF_SHAREGPT.get(plain(key), plain(key)): value for key, value in given.items()}
+    role, content = plain(turn.pop("role")), turn.pop("content", None)
+    if role not in ROLES:
+        raise Refused(f"{where} has the role {role!r}. Write system, user, assistant or tool.")
+    # By their exact names: a pattern is meant for columns and files.
+    turn = {key: value for key, value in turn.items() if not (_is_empty(value) or key in ignore)}
+    if role == "function_call":
+        calls, content = json.loads(content), None
+        turn["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    if "tool_calls" in turn:
+        calls = _list(where, "tool_calls", turn["tool_calls"])
+        turn["tool_calls"] = [_tool_call(where, call) for call in calls]
+    return turn | {"role": ROLES[role], "content": _content(where, content)}
 
 
-def _plain(name: str) -> str:
-    return name.strip().lower()
+def _content(where: str, content: Any) -> str:
+    if not isinstance(content, list):
+        return "" if content is None else _text(where, "content", content)
+    parts = [{"text": part} if isinstance(part, str) else part for part in content]
+    if other := {part.get("type", "text") for part in parts} - {"text"}:
+        raise Refused(f"{where} has a part of the type {other.pop()}. Only text can be trained on.")
+    return "".join(_text(where, "content", part["text"]) for part in parts)
 
 
-def _has_columns(names: Iterable[str]) -> bool:
-    found = set(names)
-    return "messages" in found or {"prompt", "completion"} <= found
+def _tool_call(where: str, call: dict[str, Any]) -> dict[str, Any]:
+    """In the form that chat templates take. OpenAI's files have the arguments as JSON text."""
+    call = call if "function" in call else {"type": "function", "function": call}
+    arguments = call["function"].get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except ValueError:
+        raise Refused(f"{where}: the arguments of a tool call are no JSON. Mend them.") from None
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _check_no_twins(where: str, names: Iterable[str]) -> None:
-    found = list(map(_plain, names))
-    if twins := [name for name in ("prompt", "completion", "messages") if found.count(name) > 1]:
-        raise Refused(f"{where} has two columns named {twins[0]}. Rename one.")
-
-
-def _missing_columns(where: str, names: Iterable[str]) -> Refused:
-    return Refused(
-        f"{where} has the columns {', '.join(names) or '(none)'}. It needs prompt and completion, "
-        "or messages. Rename its columns."
+def _is_empty(value: Any) -> bool:
+    is_nan = value != value  # as pandas writes an empty cell
+    return (
+        value is None or is_nan or value in ([], {}) or (type(value) is str and not value.strip())
     )
 
 
@@ -82,97 +165,14 @@ def _text(where: str, column: str, value: Any) -> str:
         return json.dumps(value)
     if not isinstance(value, str):
         raise Refused(f"{where}: {column} must be text, not {json.dumps(value, default=str)[:60]}.")
-    if re.search("[\ud800-\udfff]", value):
-        raise Refused(f"{where}: {column} holds half of an emoji. Mend it, or delete the row.")
     return value
 
 
-def _chat(where: str, messages: Any) -> list[dict[str, Any]]:
+def _list(where: str, column: str, value: Any) -> list[Any]:
     try:
-        turns = json.loads(messages) if isinstance(messages, str) else messages  # as in a CSV file
-        chat = [
-            {key: value for key, value in turn.items() if value is not None}
-            | {"role": _plain(turn["role"]), "content": _text(where, "content", turn["content"])}
-            for turn in turns
-        ]
-    except (ValueError, TypeError, KeyError, AttributeError):
-        form = '[{"role": "user", "content": "..."}, ...]'
-        raise Refused(f"{where}: messages must be a list such as {form}.") from None
-    if unknown := {turn["role"] for turn in chat} - set(ROLES):
-        raise Refused(f"{where} has the role {min(unknown)!r}. Write one of {', '.join(ROLES)}.")
-    while chat and chat[-1]["role"] != "assistant":  # nothing is learnt from these
-        chat.pop()
-    if len(chat) < 2 or not chat[-1]["content"].strip():
-        raise Refused(f"{where} has no answer by the assistant. Add one, or delete the row.")
-    return chat
-
-
-def _from_json_lines(path: Path) -> Cells:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                cells = json.loads(line) if line.strip() else None
-            except ValueError as error:
-                cells = getattr(error, "msg", error)
-            if isinstance(cells, dict):
-                yield f"line {number}", cells
-            elif line.strip():
-                cause = f" ({cells})" if isinstance(cells, str) else ""
-                raise Refused(
-                    f"{path.name}, line {number} is no JSON object{cause}. Each line must hold "
-                    'one whole row, such as {"prompt": "...", "completion": "..."}.'
-                )
-
-
-def _from_table(path: Path) -> Cells:
-    csv.field_size_limit(sys.maxsize)
-    with path.open(encoding="utf-8-sig") as file:
-        skipped, delimiter, header = _find_header(path, list(islice(file, HEADER_ROWS)))
-        file.seek(0)
-        # A space that begins a cell is text, unless the header has one after each separator.
-        spaced = all(name.startswith(" ") for name in header[1:]) and len(header) > 1
-        lines = islice(file, skipped, None)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-        where = f"line {skipped + 1}"
-        try:
-            for row in reader:
-                if "".join(row[len(header) :]).strip():
-                    raise Refused(
-                        f"{path.name}, {where} has more cells than the header. Quote cells that "
-                        f"hold {delimiter!r}."
-                    )
-                if "".join(row).strip() and list(map(_plain, row)) != list(map(_plain, header)):
-                    yield where, dict(zip(header, row + [""] * len(header), strict=False))
-                where = f"line {skipped + reader.line_num + 1}"
-        except csv.Error:
-            raise Refused(
-                f"{path.name}, {where} opens a quote that it does not close. Inside a quoted cell, "
-                'write " as "".'
-            ) from None
-
-
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """How many lines lead up to the rows, the separator, and the columns' names."""
-    tried = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
-        for number, line in enumerate(lines, 1)
-        for delimiter in ",;\t|"
-    ]
-    for number, delimiter, header in tried:
-        if _has_columns(map(_plain, header)):
-            _check_no_twins(path.name, header)
-            return number, delimiter, header
-    widest = max((header for *_, header in tried[:12]), key=len, default=[])
-    raise _missing_columns(path.name, widest)
-
-
-def _from_parquet(path: Path) -> Cells:
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, cells in enumerate(rows, 1):
-            yield f"row {number}", cells
-    except pyarrow.ArrowException as error:
-        raise Refused(f"{path} cannot be read as Parquet: {error}") from None
+        items = json.loads(value) if isinstance(value, str) else value  # as in a CSV file
+    except ValueError:
+        items = None
+    if not isinstance(items, list):
+        raise Refused(f"{where}: {column} must be a list, in JSON.")
+    return items

@@ -1,109 +1,137 @@
 """`data=tokens`: billions of tokens, mapped from their files, from one source or a mixture."""
 
+import hashlib
 import re
-from collections.abc import Iterator, Mapping
-from itertools import count
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from torch.utils.data import ConcatDataset
 
-from ...engine.data import Data, Plan, Split
-from ...utils.errors import Refused, did_you_mean
+from ...engine.data import Data, Split
+from ...utils.errors import Refused, did_you_mean, first_few
 from ...utils.rules import Count
+from ..loaders import context as run
 from ..loaders.indexed import IndexedSplit
+from ..loaders.split_names import matches
 from ..text import Windows
-from .mixture import Mixture
-from .shards import holds_tokens, open_source
-
-
-class MixedSplit(IndexedSplit):
-    order_is_computed = True
-
-    def __init__(self, parts: list[Windows], weights: list[float]) -> None:
-        super().__init__(ConcatDataset(parts))
-        self.mixture = Mixture([len(part) for part in parts], weights)
-
-    def order(self, plan: Plan, start: int) -> Iterator[np.ndarray]:
-        for first in count(start * plan.batch_size, plan.batch_size):
-            yield self.mixture.indices(range(first, first + plan.batch_size), plan.seed)
+from .mixture import MixedSplit, WeighedSplit, in_proportion
+from .sources import PARTS, Source, holds_tokens, open_source
 
 
 def tokens(
     root: str,
     context: Count = 256,
     weights: dict[str, float] | None = None,
+    not_in_val: list[str] | None = None,
+    ignore: list[str] | None = None,
     vocab_size: Count | None = None,
-    dtype: Literal["uint16", "uint32"] | None = None,
+    dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None,
     trained_on: Mapping[str, Any] | None = None,
 ) -> Data:
     """`root` holds token files, or a folder of them for each source."""
+    ignore, is_older = ignore or [], run.current().is_older_than("shards")
+    if is_older:
+        ignore = [*ignore, *_unknown_to_older_runs(Path(root))]
     if trained_on:  # an evaluation, perhaps of one source alone
-        weights = None if holds_tokens(Path(root)) else weights
+        weights = None if holds_tokens(Path(root), ignore) else weights
         if context > trained_on["context"]:
             raise Refused(
                 f"The model was trained on less. Set data.context={trained_on['context']}."
             )
     sources = {
-        name: open_source(path, vocab_size, dtype)
-        for name, path in _folders(Path(root), weights).items()
+        name: open_source(path, vocab_size, dtype, ignore)
+        for name, path in _folders(Path(root), weights, ignore).items()
     }
     hashes = {each.tokenizer_hash for each in sources.values()} - {""}
     if len(hashes) > 1 or len({each.vocab_size for each in sources.values()}) > 1:
         raise Refused(f"The sources in {root} have different tokenizers. Make them with one.")
-    train, val = (
-        {
-            name: Windows(getattr(each, part), context, jitter=False)
-            for name, each in sources.items()
-        }
-        for part in ("train", "val")
-    )
-    shares = {name: weights[name] if weights else len(train[name]) for name in sources}
-    mixed = [name for name in sources if shares[name] > 0]
-    if empty := [name for name in mixed if not len(train[name])]:
+    train, val, test = (_windows(sources, part, context) for part in PARTS)
+    shares = weights or {name: len(part) for name, part in train.items()}
+    mixed = {name: shares[name] for name in sources if shares.get(name)}
+    if empty := [name for name in mixed if name not in train]:
         raise Refused(
             f"{Path(root, empty[0])} has no training tokens. Take it out of data.weights."
         )
+
     splits: dict[str, Split] = {}
     if mixed:
-        splits["train"] = MixedSplit([train[n] for n in mixed], [shares[n] for n in mixed])
-    if scored := [name for name in mixed or sources if len(val[name])]:
-        splits["val"] = _in_proportion([val[n] for n in scored], [shares[n] or 1 for n in scored])
-    elif trained_on and mixed:  # new tokens with no validation part are scored whole
+        splits["train"] = MixedSplit([train[name] for name in mixed], list(mixed.values()))
+    scored = mixed or dict.fromkeys(sources, 1)
+    in_val = {name: share for name, share in scored.items() if name not in (not_in_val or ())}
+    if val and (lacking := [name for name in in_val if name not in val]) and not is_older:
+        raise Refused(
+            f"{Path(root, lacking[0])} has no validation tokens, so val would not be the mixture. "
+            f"Give it some, or add 'data.not_in_val=[{','.join(lacking)}]'."
+        )
+    for part, windows, counted in (("val", val, in_val), ("test", test, scored)):
+        if len(sources) > 1:
+            splits |= _held_out(part, windows, counted, is_older)
+        elif windows:
+            splits[part] = IndexedSplit(next(iter(windows.values())))
+    if trained_on and mixed and not (val or test):  # new tokens with no such part are scored whole
         splits["all"] = IndexedSplit(ConcatDataset([train[name] for name in mixed]))
-    if len(sources) > 1:
-        splits |= {f"val_{name}": IndexedSplit(part) for name, part in val.items() if len(part)}
 
     first = next(iter(sources.values()))
-    info = {"vocabulary": first.vocab_size, "context": context, "tokens_per_sample": context}
-    tokenizer = {"tokenizer": str(first.tokenizer)} if first.tokenizer else {}
-    tokenizer |= {"tokenizer_hash": min(hashes)} if hashes else {}
-    checksums = [part.checksum() for each in sources.values() for part in (each.train, each.val)]
-    return Data(splits, info | tokenizer, fingerprint="-".join(f"{c:08x}" for c in checksums))
+    shards = {path: hashed for each in sources.values() for path, hashed in each.hashes.items()}
+    if not (trained_on or is_older):
+        _check_unchanged(shards)
+    info: dict[str, Any] = {"vocabulary": first.vocab_size, "shards": list(shards.values())}
+    info |= {"context": context, "tokens_per_sample": context}
+    info |= {"tokenizer": str(first.tokenizer)} if first.tokenizer else {}
+    info |= {"tokenizer_hash": min(hashes)} if hashes else {}
+    fingerprint = hashlib.sha256("".join(shards.values()).encode()).hexdigest()[:16]
+    if is_older:
+        parts = (each.parts[part] for each in sources.values() for part in ("train", "val"))
+        fingerprint = "-".join(f"{part.checksum():08x}" for part in parts)
+    return Data(splits, info, fingerprint)
 
 
-def _in_proportion(parts: list[Windows], weights: list[float]) -> Split:
-    """As many samples as the mixture can take from the validation sets, without any twice."""
-    if len(parts) == 1:
-        return IndexedSplit(parts[0])
-    whole: ConcatDataset = ConcatDataset(parts)
-    scale = min(len(part) / weight for part, weight in zip(parts, weights, strict=True))
-    starts = [0, *whole.cumulative_sizes]
-    counts = [max(round(scale * weight), 1) for weight in weights]
-    # They take turns, so that trainer.eval_samples gets some of each.
-    turns = [
-        ((n + 0.5) / size, starts[k] + n) for k, size in enumerate(counts) for n in range(size)
-    ]
-    return IndexedSplit(whole, [index for _, index in sorted(turns)])
+def _windows(sources: Mapping[str, Source], part: str, context: int) -> dict[str, Windows]:
+    """Of the sources that have this part."""
+    found = {name: Windows(each.parts[part], context, False) for name, each in sources.items()}
+    return {name: windows for name, windows in found.items() if len(windows)}
 
 
-def _folders(root: Path, weights: Any) -> dict[str, Path]:
-    if root.is_dir() and holds_tokens(root):
+def _held_out(
+    part: str, windows: Mapping[str, Windows], shares: Mapping[str, float], is_older: bool
+) -> dict[str, Split]:
+    """A split for each source, and one for their mixture."""
+    own = {f"{part}_{name}": IndexedSplit(each) for name, each in windows.items()}
+    weights = {f"{part}_{name}": share for name, share in shares.items() if name in windows}
+    if not weights or (len(weights) < len(shares) and not is_older):
+        return dict(own)
+    mix = in_proportion if is_older else WeighedSplit
+    return {part: mix({name: own[name] for name in weights}, weights), **own}
+
+
+def _check_unchanged(shards: Mapping[Path, str]) -> None:
+    stored = run.current().stored
+    known = set(stored["info"]["shards"] if stored else shards.values())
+    if changed := [str(path) for path, hashed in shards.items() if hashed not in known]:
+        raise Refused(
+            f"The data has changed since the run was saved:{first_few(changed)}\nRestore it, name "
+            "new files in data.ignore, or start a new run from these weights with init_from=."
+        )
+
+
+def _unknown_to_older_runs(root: Path) -> list[str]:
+    paths = [*root.glob("*.bin"), *root.glob("*/*.bin")]
+    return [p.name for p in paths if not {"train", "val"} & set(p.stem.lower().split("_"))]
+
+
+def _folders(root: Path, weights: Any, ignore: Collection[str]) -> dict[str, Path]:
+    inside = (path for path in sorted(root.glob("[!.]*/")) if not matches(path.name, ignore))
+    folders = {path.name: path for path in inside if holds_tokens(path, ignore)}
+    if root.is_dir() and holds_tokens(root, ignore):
         if weights:
             raise Refused(f"data.weights needs a folder for each source, and {root} is one source.")
+        if folders and run.current().stored is None:
+            raise Refused(
+                f"{root} has token files of its own, and more in {min(folders)}/. Give each source "
+                f"a folder, or add 'data.ignore=[{','.join(folders)}]'."
+            )
         return {"": root}
-    folders = {path.name: path for path in sorted(root.glob("*/")) if holds_tokens(path)}
     if not folders:
         raise Refused(
             f"data.root {root} is no folder with token files, such as train.bin. Make them with: "

@@ -1,14 +1,18 @@
-"""Which sample comes at each place of a run, from arithmetic alone."""
+"""Several sources as one: which sample comes at each place of a run, and how scores are joined."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, count
+from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
+from ...engine.data import Plan, Split
 from ...engine.permutation import permuted
+from ..loaders.indexed import IndexedSplit
 
 
 class Mixture:
@@ -44,3 +48,47 @@ class Mixture:
             shuffled = permuted(withins, self.sizes[source], "tokens", seed, source, epoch)
             indices[numbers] = self.starts[source] + shuffled
         return indices
+
+
+class MixedSplit(IndexedSplit):
+    order_is_computed = True
+
+    def __init__(self, parts: Sequence[Any], weights: list[float]) -> None:
+        super().__init__(ConcatDataset(parts))
+        self.mixture = Mixture([len(part) for part in parts], weights)
+
+    def order(self, plan: Plan, start: int) -> Iterator[np.ndarray]:
+        for first in count(start * plan.batch_size, plan.batch_size):
+            yield self.mixture.indices(range(first, first + plan.batch_size), plan.seed)
+
+
+class WeighedSplit(IndexedSplit):
+    """Each source is scored whole, and its scores count by its weight."""
+
+    def __init__(self, parts: Mapping[str, IndexedSplit], weights: Mapping[str, float]) -> None:
+        super().__init__(ConcatDataset([part.dataset for part in parts.values()]))
+        self.parts, self.shares = parts, [weights[name] for name in parts]
+
+    def mixed(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        first, scores = f"{next(iter(self.parts))}/", {}
+        for key in (name.removeprefix(first) for name in metrics if name.startswith(first)):
+            values = [metrics.get(f"{part}/{key}", math.nan) for part in self.parts]
+            if key == "samples":
+                scores[key] = sum(values)
+            elif key == "perplexity":  # so that it is still e to the power of the loss
+                scores[key] = float(np.exp(np.average(np.log(values), weights=self.shares)))
+            else:
+                scores[key] = float(np.average(values, weights=self.shares))
+        return scores
+
+
+def in_proportion(parts: Mapping[str, IndexedSplit], weights: Mapping[str, float]) -> Split:
+    """The `val` of an earlier release's run: as many samples as the weights allow, none twice."""
+    whole: ConcatDataset = ConcatDataset([part.dataset for part in parts.values()])
+    scale = min(part.size / weights[name] for name, part in parts.items())
+    starts = [0, *whole.cumulative_sizes]
+    counts = [max(round(scale * weights[name]), 1) for name in parts]
+    turns = [
+        ((n + 0.5) / size, starts[k] + n) for k, size in enumerate(counts) for n in range(size)
+    ]
+    return IndexedSplit(whole, [index for _, index in sorted(turns)])

@@ -212,7 +212,10 @@ def _absolute_paths(config: Config) -> None:
     """So that the run can be resumed and evaluated from any folder."""
     for section, name in (("model", "name"), ("data", "tokenizer")):  # a hub name, or a folder
         folder = Path(str(config[section].get(name))).expanduser()
-        if any((folder / file).is_file() for file in ("config.json", "tokenizer_config.json")):
+        if any(
+            (folder / file).is_file()
+            for file in ("config.json", "tokenizer_config.json", "adapter_config.json")
+        ):
             config[section][name] = str(folder.resolve())
     for key in schema.PATHS:
         section, _, name = key.rpartition(".")

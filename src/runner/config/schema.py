@@ -48,7 +48,9 @@ class DataKeys(TypedDict, total=False):
     skip_unreadable: Free[Index]
     root: Movable[Any]
     labels: Movable[Any]
+    ignore: Movable[Any]
     mirror: Free[Any]
+    tokenizer_options: Free[Any]
 
 
 class OptimizerKeys(TypedDict, total=False):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,8 @@ class EvalJob(Job):
                 task = self._restored_task(saved)
         scores = evaluator.score(task, split, name)
         assert scores is not None
+        if split.parts and (weighed := evaluator.score_all(task, {name: split})):
+            scores = replace(scores, metrics=weighed.metrics)  # the first pass gave the predictions
         Skipped(sample_limit=evaluator.plan.skip_unreadable).add([], scores.unreadable)
 
         def write() -> None:

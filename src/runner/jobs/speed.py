@@ -1,6 +1,5 @@
 """Where a launch's time goes, and which rank is the slowest: for speed.jsonl and the summary."""
 
-import re
 import resource
 import time
 from collections import Counter
@@ -13,31 +12,10 @@ from ...engine import cuda_graph, precision
 from ...utils import activity, distributed
 from ...utils.logging.logger import Loggers
 from ..build import Components
+from .peaks import peak_flops
 
 PARTS = ("data", "validation", "saving", "waiting", "logging")  # of `activity.current.seconds`
 Readings = tuple[int, np.ndarray]  # a step, and a row from `_read` for each rank
-# TFLOP/s in 16 bits, without sparsity, from the makers' data sheets. The first match counts.
-PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "V100-SXM2": 125,
-    "L40S": 362,
-    "L4": 121,
-    "A40": 150,
-    "RTX 4090": 165,
-    "RTX 3090": 71,
-    "MI300X": 1307,
-}
-
-
-def peak_flops(card: str) -> float | None:
-    known = (peak * 1e12 for name, peak in PEAKS.items() if re.search(rf"\b{name}\b", card))
-    return None if "MIG" in card or "Laptop" in card else next(known, None)
 
 
 class Speedometer:

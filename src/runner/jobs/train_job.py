@@ -250,6 +250,11 @@ def _export(task: Task, folder: RunFolder) -> None:
         task.export_best(unfinished)
     if any(unfinished.iterdir()):
         folder.export.mkdir(exist_ok=True)
+        # What an earlier export has left, such as an adapter, would be loaded with the new one.
+        for path in [each for each in folder.export.iterdir() if each.is_file()]:
+            if not (unfinished / path.name).exists():
+                (folder.export / "earlier").mkdir(exist_ok=True)
+                path.replace(folder.export / "earlier" / path.name)
         for path in unfinished.iterdir():
             if path.is_file():  # safetensors would let only the owner read it
                 path.chmod(unfinished.stat().st_mode & 0o666)
