@@ -20,6 +20,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..utils import contents, secrets, torch_private, walking
 from ..utils.project import import_library, is_own
@@ -57,6 +58,9 @@ def encode(since: Snapshot, changes: Iterable[Change], caches: Collection[str]) 
     """`caches` names the attributes that every forward pass fills anew."""
     encoder = _Encoder(since)
     for change in changes:
+        # A new task has that hook again, as a lazy layer does, and needs the handle to remove it.
+        if isinstance(since.parts.get(change.path, {}).get(change.attribute), RemovableHandle):
+            continue
         encoder.name, encoder.in_cache = change.name, change.name in caches
         with encoder.trying():
             encoder.patch.entries.append((change.path, change.attribute, encoder.entry(change)))

@@ -33,6 +33,12 @@ def router_weight(model: Any) -> float:
     raise Refused("This model's router loss is unknown. Set +model.output_router_logits=false.")
 
 
+def without_router_loss(model: Any) -> dict[str, bool]:
+    """Arguments for `generate`, in which the model would fail to work that loss out."""
+    has_one = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return {"output_router_logits": False} if has_one else {}
+
+
 def with_router_loss(loss: Mean, router_loss: Tensor, weight: float) -> dict[str, Mean]:
     """The router's loss is a mean over the batch, so it counts as much as the batch's tokens."""
     total, count = router_loss.float() * loss.count, loss.count

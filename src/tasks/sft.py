@@ -123,6 +123,7 @@ class FineTune(Task):
                 input_ids=torch.tensor(padded, device=self.steps_done.device),
                 attention_mask=torch.tensor(mask, device=self.steps_done.device),
                 max_new_tokens=min(wanted, hf.positions(model) - length),
+                **hf.without_router_loss(model),
             )
         finally:
             model.generation_config = own

@@ -82,14 +82,19 @@ def known() -> set[str]:
 
 
 def redact(text: str) -> str:
-    for secret in sorted(known() | set(_SHAPES.findall(text)), key=len, reverse=True):
+    """For output, which may show a secret of any source, as in "WANDB_API_KEY=..."."""
+    return _without(set(filter(is_distinctive, inside(text))), text)
+
+
+def _without(further: set[str], text: str) -> str:
+    for secret in sorted(known() | further, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
     return _IN_URL.sub(lambda url: url[0].replace(f":{url[1]}@", f":{REDACTED}@"), text)
 
 
 def redact_file(text: str, name: str | PurePath) -> str:
     """Also takes out what the file assigns to a secret's name. In Python, that needs quotes."""
-    text = redact(text)
+    text = _without(set(_SHAPES.findall(text)), text)
     for assignment in (_QUOTED,) if str(name).endswith(".py") else (_QUOTED, _BARE):
         text = assignment.sub(_without_value, text)
     return text

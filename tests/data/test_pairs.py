@@ -322,7 +322,7 @@ def test_long_rows_are_refused_dropped_or_cut(capsys):
     rows[3]["prompt"] *= 30
     whole, tokenizer = texts_of(rows), language.make_tokenizer("tokenizer")
     needed = max(len(tokenizer.encode(text)) for text, _ in whole)
-    with pytest.raises(Refused, match=rf"(?s)line 4.*line 2.*data.max_length={needed},"):
+    with pytest.raises(Refused, match=rf"(?s)line 2.*line 4.*data.max_length={needed},"):
         texts_of(rows, max_length=30)
     assert texts_of(rows, max_length=needed) == whole
     assert texts_of(rows, max_length=30, too_long="drop") == whole[::2]

@@ -98,6 +98,7 @@ CASES = {
     "a tied head": ({"tie_word_embeddings": True}, [ON_THE_HEAD], CHATS, False),
     "tied, and untouched": ({"tie_word_embeddings": True}, [], CHATS, False),
     "experts": ({"kind": "Mixtral", **EXPERTS}, [FULL], PAIRS, False),
+    "lora on experts": ({"kind": "Mixtral", **EXPERTS}, [], PAIRS, None),
     "rwkv": ({"kind": "Rwkv", "rescale_every": 1}, [FULL], PAIRS, False),
 }
 
@@ -180,14 +181,14 @@ def test_weights_that_train_stay_in_fp32(kind):
 def test_the_tokenizer_gets_the_models_options_and_no_secret_is_stored():
     language.make_base("base/inner")
     write_sets("sets", PAIRS)
-    secret = "hf_" + "x" * 34
+    phrase = "_".join(["hf", "x" * 34])
     options = [f"model.name={Path('base').resolve()}", "+model.subfolder=inner"]
-    run = tune(*options, f"+model.token={secret}")
+    run = tune(*options, f"+model.token={phrase}")
     assert_export_is_what_was_scored(run, PAIRS)
-    again = evaluate(run, [f"model.token={secret}"])
+    again = evaluate(run, [f"model.token={phrase}"])
     assert again.metrics["val/loss"] == run.metrics["val/loss"]
     files = (path for path in Path("run").rglob("*") if path.is_file())
-    assert not [path for path in files if secret.encode() in path.read_bytes()]
+    assert not [path for path in files if phrase.encode() in path.read_bytes()]
 
 
 def test_a_base_that_does_not_fit_is_refused_before_the_first_step():

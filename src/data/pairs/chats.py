@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -45,7 +46,7 @@ class Chat:
                 tools=tools or self.row.tools,
                 tokenize=False,
                 add_generation_prompt=asks,
-                strftime_now=FIXED_DAY.strftime,
+                chat_template=_undated(self.tokenizer.get_chat_template(tools=self.row.tools)),
             )
         except Exception as error:
             problem = f"does not fit the model's chat template: {first_line(error)}"
@@ -114,6 +115,12 @@ class Chat:
                 f"{self.row.where}: the model's chat template leaves out {lost[0]}. Choose a model "
                 "whose template shows that, or take it out, as data.ignore does for a key."
             )
+
+
+@cache
+def _undated(template: str) -> str:
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: repr(FIXED_DAY.strftime(found[2])), template)
 
 
 class _Marks:

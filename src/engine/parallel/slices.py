@@ -23,7 +23,7 @@ from ...utils.errors import Refused, RunFailed
 from ...utils.metrics import Metrics
 from ..attributes import Attributes
 from ..data import Batch, Plan
-from ..snapshot import Change, Snapshot, has_extra_state
+from ..snapshot import Change, Snapshot, fingerprint, has_extra_state
 from ..task import Loss, Task
 from ..weights import checksums, with_sparse_gradients
 from . import ParallelLoss, Strategy
@@ -95,8 +95,8 @@ class Slices(Strategy):
             self.seed(number)
             yield number
             of_weights = weights.changes()
-            outcome, cached = self._outcome([*self.start.changes(statistics), *of_weights])
-            outcomes.append(outcome)
+            outcome, cached = self._outcome(self.start.changes(statistics))
+            outcomes.append(outcome | {each.name: fingerprint(each.value) for each in of_weights})
             changed_weights |= bool(of_weights)
             if number == own.start:
                 caches, after_first = cached, Snapshot(all_weights) if of_weights else weights

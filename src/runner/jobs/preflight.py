@@ -73,8 +73,11 @@ class Trial:
 
     def _marks(self) -> list[Any]:
         """Of what a snapshot leaves out: the weights and the hooks."""
-        versions = [(id(w), torch_private.times_changed(w)) for w in self.task.parameters()]
-        return [versions, len(torch_private.hooks(self.task))]
+        return [self._weight_versions(), len(torch_private.hooks(self.task))]
+
+    def _weight_versions(self) -> dict[str, tuple[int, int]]:
+        named = self.task.named_parameters("task")
+        return {name: (id(weight), torch_private.times_changed(weight)) for name, weight in named}
 
     def left_a_trace(self) -> bool:
         changed = bool(self.untouched.changes()) or self._marks() != self.marks
@@ -122,8 +125,12 @@ class Trial:
         before = self._snapshot()
         self._evaluate_one_batch(split)
         kept, before = kept_outside_the_model(self.task, before), self._snapshot()
+        versions = self._weight_versions()
         self._evaluate_one_batch(split)
-        return kept, [change.name for change in before.changes()]
+        written = [
+            name for name, now in self._weight_versions().items() if now != versions.get(name)
+        ]
+        return kept, [change.name for change in before.changes()] + written
 
     def check_monitors(self, monitors: Mapping[str, str], splits: Mapping[str, Split]) -> None:
         """Evaluates one batch of each set. Only a metric from `score` needs a whole validation."""

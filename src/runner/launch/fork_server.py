@@ -67,7 +67,7 @@ class ForkServer:
         here = here and trainer["nodes"] in ("auto", 1)
         if not (first and here and (several or sweep)) or trainer["device"] == "cuda":
             return
-        if any(is_own(name) for name in list(sys.modules) if name not in ("__main__", "bootstrap")):
+        if any(map(is_own, sys.modules.keys() - {"__main__", "__mp_main__", "bootstrap"})):
             return  # checking a stored run has imported some already
         missing = {k: v for k, v in agent.variables(several).items() if k not in os.environ}
         if missing and "torch" in sys.modules:

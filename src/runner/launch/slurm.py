@@ -86,7 +86,8 @@ def _job_script(code: Path, secrets: dict[str, str]) -> str:
     lines = (ROOT / "slurm" / "multinode.sh").read_text("utf-8").splitlines(keepends=True)
     lines = [line for line in lines if not line.startswith("#SBATCH --gpus-per-node")]
     first_command = next(n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
-    variables = {"INSTEP_PROJECT": code, "INSTEP_PYTHON": sys.executable} | secrets
+    variables = secrets | {"INSTEP_PROJECT": str(code)}
+    variables["INSTEP_PYTHON"] = sys.executable
     assignments = shlex.join(f"{name}={value}" for name, value in variables.items())
     lines.insert(first_command, f"export {assignments}\n")
     return "".join(lines)

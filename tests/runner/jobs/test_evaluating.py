@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from instep import (
-    Mean,
     Refused,
     Rows,
     RunFailed,
@@ -91,12 +90,10 @@ def test_a_new_dataset_is_scored_whole_with_a_column_for_each_output(capsys):
     assert "leaves out huge" in capsys.readouterr().err
 
 
-def test_a_vector_from_score_and_a_mean_of_means_are_named(monkeypatch):
+def test_a_vector_from_score_is_named(monkeypatch):
     monkeypatch.setattr(kit.Scripted, "score", lambda self, rows: {"each": rows["logit"]})
     with pytest.raises(RunFailed, match="must give 'each' as one number"):
         fit_tiny("run")
-    with pytest.warns(UserWarning, match="mean of means"):
-        Mean.of(torch.tensor(1.0))
 
 
 def test_debug_overfit_drives_one_batchs_loss_to_zero():

@@ -23,13 +23,14 @@ class Task(kit.Scripted):
         kit.note("built", version=VERSION, wish=wish, password=password)
 
     def misbehave(self, step):
+        super().misbehave(step)
         if step == 17 and kit.rank() == 0 and not Path("edited").exists():
             Path("edited").touch()
             for file in (Path(__file__), Path("mine/task/own.yaml")):
                 file.write_text(file.read_text().replace("fir" + "st", "second"))
             raise ValueError("once")
 """
-PASSWORD = "open" + "Sesame1"
+PHRASE = "openSesame1"
 
 
 def write_own_task():
@@ -39,17 +40,13 @@ def write_own_task():
         Path("mine", group).parent.mkdir(exist_ok=True)
         Path("mine", f"{group}.yaml").write_text(Path(TINY[1], f"{group}.yaml").read_text())
     Path("mine/own.py").write_text(EDITS_ITSELF)
-    Path("mine/task/own.yaml").write_text(
-        f"_target_: own.Task\nwish: first\npassword: {PASSWORD}\n"
-    )
+    Path("mine/task/own.yaml").write_text(f"_target_: own.Task\nwish: first\npassword: {PHRASE}\n")
     return ["--config-dir", "mine", "experiment=tiny", "task=own", "run_dir=run"]
 
 
 def assert_only_the_first_version_ran(notes):
     assert len({note["pid"] for note in notes}) > 1
-    assert {(n["version"], n["wish"], n["password"]) for n in notes} == {
-        ("first", "first", PASSWORD)
-    }
+    assert {(n["version"], n["wish"], n["password"]) for n in notes} == {("first", "first", PHRASE)}
 
 
 @pytest.mark.parametrize("by", ["launcher", "torchrun"])
@@ -73,7 +70,7 @@ def test_by_hand_todays_code_runs_and_the_changed_file_is_named(start):
         assert kept.read("modules/own.py").decode() == EDITS_ITSELF
         assert "src/engine/loop.py" in kept.namelist()
 
-    given = ["-cd", "mine", f"task.password={PASSWORD}"]
+    given = ["-cd", "mine", f"task.password={PHRASE}"]
     for command in ([*EVAL, "ckpt=run", *given], [*TRAIN, "resume=run", *given]):
         done = start(*command).ends()
         assert "differ from the run's:\n  modules/own.py\n" in done.output
