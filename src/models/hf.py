@@ -132,7 +132,8 @@ def _with_lora(model: Any, settings: dict[str, Any]) -> nn.Module:
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself
             adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
     except (TypeError, ValueError) as error:
-        raise Refused(f"model.lora: {error}") from None
+        fix = " Set model.lora.lora_dropout=0." if "lora_dropout" in str(error) else ""
+        raise Refused(f"model.lora: {error}{fix}") from None
     # peft keeps its own weights in fp32, but not those of `modules_to_save` or `bias`.
     for module in adapted.modules():
         if any(w.requires_grad and w.dtype == torch.bfloat16 for w in module.parameters(False)):

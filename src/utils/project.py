@@ -36,8 +36,9 @@ def is_own(module: str) -> bool:
     package, _, inside = module.partition(".")
     if package == PACKAGE:
         return inside.partition(".")[0] not in ("", *MACHINERY)
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module == "__main__" or (file is not None and not is_of_a_library(file))
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    # torch.ops, for one, names a file that does not exist.
+    return module == "__main__" or (file.is_absolute() and not is_of_a_library(file))
 
 
 def import_library(module: str) -> ModuleType:

@@ -98,7 +98,7 @@ CASES = {
     "a tied head": ({"tie_word_embeddings": True}, [ON_THE_HEAD], CHATS, False),
     "tied, and untouched": ({"tie_word_embeddings": True}, [], CHATS, False),
     "experts": ({"kind": "Mixtral", **EXPERTS}, [FULL], PAIRS, False),
-    "lora on experts": ({"kind": "Mixtral", **EXPERTS}, [], PAIRS, None),
+    "lora on experts": ({"kind": "Mixtral", **EXPERTS}, ["model.lora.lora_dropout=0"], PAIRS, None),
     "rwkv": ({"kind": "Rwkv", "rescale_every": 1}, [FULL], PAIRS, False),
 }
 
