@@ -262,6 +262,7 @@ class TrainStep:
                 )
         for phase, saved_phase in zip(self.phases.values(), saved["phases"], strict=True):
             phase.load_state_dict(saved_phase)
+        optimizers.follow_new_dtypes(self.optimizers, self.freezing.names, weights.by_name(saved))
         if "by_hand" in saved:
             self.freezing.load_state_dict(saved["by_hand"])
         self.attributes.load_state_dict(saved)

@@ -302,6 +302,11 @@ def test_the_work_on_a_chat_grows_linearly_with_its_turns(monkeypatch):
     assert taught == "Lima<|over|>" * 200 and sum(rendered) < 8 * 400
 
 
+def test_an_answer_gets_an_end_if_the_template_gives_it_none():
+    ((_, taught),) = texts_of([{"messages": [ASK, ANSWER]}], template().replace("<|over|>", ""))
+    assert taught == f"Lima{END}"
+
+
 def test_a_template_gets_the_same_date_on_every_day():
     dated = template(head="{{ strftime_now('%Y') }}")
     assert texts_of(language.chats(1), dated)[0][0].startswith("2024<|turn|>")

@@ -178,6 +178,18 @@ def test_weights_that_train_stay_in_fp32(kind):
     assert_export_is_what_was_scored(run, PAIRS, tolerance=0.02)
 
 
+def test_a_run_whose_weights_were_in_bfloat16_resumes(monkeypatch):
+    from instep.models import hf
+
+    language.make_base("base")
+    write_sets("sets", PAIRS)
+    with monkeypatch.context() as as_it_was:
+        as_it_was.setattr(hf, "_freeze_what_reads_no_text", lambda model: model.bfloat16())
+        tune(FULL, "trainer.max_steps=1")
+    assert checkpoint("run")["model"]["lm_head.weight"].dtype == torch.bfloat16
+    assert tune(FULL, "trainer.max_steps=2").summary["step"] == 2
+
+
 def test_the_tokenizer_gets_the_models_options_and_no_secret_is_stored():
     language.make_base("base/inner")
     write_sets("sets", PAIRS)

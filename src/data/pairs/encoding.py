@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,19 @@ def encode(row: Row, tokenizer: Any, as_older_run: bool = False) -> Iterator[Enc
         is_answer = np.zeros(len(starts), bool)
         for start, end in passage.answers.values():
             is_answer[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
+        tokens = found.input_ids
+        # Some templates put nothing after an answer, and the model would never learn to stop.
+        if tokens[-1] not in special_tokens(tokenizer) and not as_older_run:
+            tokens, is_answer = [*tokens, tokenizer.eos_token_id], np.append(is_answer, True)
         last_turns.append(max(passage.answers))
-        yield Encoded(np.array(found.input_ids, np.int32), is_answer, last_turns[-1])
+        yield Encoded(np.array(tokens, np.int32), is_answer, last_turns[-1])
     if not as_older_run:
         chat.check_shows_all(last_turns)
+
+
+@lru_cache(maxsize=1)
+def special_tokens(tokenizer: Any) -> set[int]:
+    return {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
 
 
 def _pair(row: Row, tokenizer: Any, apart: bool) -> Encoded:

@@ -17,7 +17,7 @@ from ...utils.logging.console import warn
 from ..loaders.cache import cached
 from ..loaders.probes import digest
 from . import rows
-from .encoding import Encoded, encode, prompt_hashes
+from .encoding import Encoded, encode, prompt_hashes, special_tokens
 
 IGNORED = -100  # the label of a token that does not count, as in Hugging Face's models
 
@@ -84,7 +84,6 @@ def _encode_all(paths: list[Path], tokenizer: Any, rules: Rules) -> dict[str, An
     tokens = np.concatenate([np.zeros(0, np.int32), *(each.tokens for each in samples)])
     is_answer = np.concatenate([np.zeros(0, bool), *(each.is_answer for each in samples)])
     lengths = [len(each.tokens) for each in samples]
-    special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
     return {
         "tokens": torch.from_numpy(tokens),
         "is_answer": torch.from_numpy(is_answer),
@@ -95,7 +94,7 @@ def _encode_all(paths: list[Path], tokenizer: Any, rules: Rules) -> dict[str, An
         "too_long": too_long,
         "facts": {
             "has_chats": has_chats,
-            "stop_tokens": sorted(ends & special),
+            "stop_tokens": sorted(ends & special_tokens(tokenizer)),
             "longest_row": max(lengths, default=0),
             "highest_token": int(tokens.max(initial=0)),
         },

@@ -1,7 +1,7 @@
 """Building a phase's optimizer. rates.py sets its learning rate, and state.py saves it."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,20 @@ def build(factory: OptimizerFactory, groups: list[Group], task: Task) -> Optimiz
         by_factory.setdefault(group.get("optimizer") or factory, []).append(options)
     built = [_build_one(each, own_groups, task) for each, own_groups in by_factory.items()]
     return built[0] if len(built) == 1 else Combined(built)
+
+
+def follow_new_dtypes(
+    optimizers: Sequence[Optimizer], names: Mapping[Any, str], saved: Mapping[str, Any]
+) -> None:
+    """If a resumed weight has another dtype than it was saved in, its state gets that too."""
+    states = (each for o in optimizers for part in parts(o) for each in part.state.items())
+    for weight, state in states:
+        old = getattr(saved.get(names.get(weight, "")), "dtype", None)
+        if old is not None and old != weight.dtype:
+            alike = (
+                k for k, v in state.items() if k != "step" and getattr(v, "dtype", None) == old
+            )
+            state.update({key: state[key].to(weight.dtype) for key in alike})
 
 
 def _build_one(factory: OptimizerFactory, groups: list[Group], task: Task) -> Optimizer:
