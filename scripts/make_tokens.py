@@ -85,10 +85,15 @@ def find_files(inputs: list[Path], out: Path) -> list[Path]:
 
 
 def by_split(paths: list[Path]) -> dict[str, list[Path]]:
-    """A corpus may have a file such as test_plan.md. So names count only beside a train file."""
+    """All is training text, unless some files are named for another split than the rest."""
     home = Path(os.path.commonpath([path.parent for path in paths]))
     splits = list(splits_of([path.relative_to(home).as_posix() for path in paths]).values())
-    if "train" not in splits or not set(splits) & {"val", "test"}:
+    held_out = [p for p, split in zip(paths, splits, strict=True) if split in ("val", "test")]
+    # A corpus may have a document such as test_plan.md.
+    are_documents = "train" not in splits and all(
+        KINDS[p.suffix.lower()] == "text" for p in held_out
+    )
+    if are_documents or not held_out or len(set(splits)) == 1:
         return {"train": paths}
     if None in splits:
         raise Refused(

@@ -12,7 +12,7 @@ from ..utils.errors import first_few
 from ..utils.logging.console import warn
 from ..utils.project import is_own
 from . import patches
-from .patches import Patch
+from .patches import Patch, is_iterator
 from .snapshot import Change, Snapshot, copy_unless_large
 from .task import Task
 
@@ -32,12 +32,22 @@ class Attributes:
 
     def state_dict(self) -> dict[str, Any]:
         """Only rank 0's is complete."""
-        changes, flags = self.as_built.changes(), []
-        if _count_own_hooks(self.task) > self.hooks_as_built:
-            # Hooks cannot be saved. A flag that says "done" would keep a resumed run without them.
-            flags = [change.name for change in changes if isinstance(change.value, bool)]
-        own = self._encoded([change for change in changes if change.name not in flags])
-        self._report(own.lost + flags)
+        changes = self.as_built.changes()
+        own, has_new_hooks = (
+            self._encoded(changes),
+            _count_own_hooks(self.task) > self.hooks_as_built,
+        )
+        # A flag that says "done" would keep a resumed run from making again what cannot be saved.
+        owners = {change.path for change in changes if change.name in own.lost + own.resources}
+        flags = [
+            change.name
+            for change in changes
+            if isinstance(change.value, bool) and (has_new_hooks or change.path in owners)
+        ]
+        if flags:
+            own = self._encoded([change for change in changes if change.name not in flags])
+        iterators = [path for path, each in self.as_built.objects.items() if is_iterator(each)]
+        self._report(own.lost + flags + iterators + ["the task's new hooks"] * has_new_hooks)
 
         if distributed.all_equal(own.entries):
             ranks = [own.on_cpu()] if distributed.rank() == 0 else []
@@ -74,9 +84,8 @@ class Attributes:
         if new := sorted(set(unsaved) - self.reported):
             self.reported.update(new)
             warn(
-                "Training has made a function, a hook or another object that no checkpoint can "
-                "hold. Make it in the constructor. Otherwise, a resumed run starts these anew:"
-                + first_few(new, 3)
+                "No checkpoint can hold a hook, a function, an iterator or a large tensor that is "
+                "not detached. A resumed run starts these anew:" + first_few(new, 3)
             )
 
     # ---- Validations

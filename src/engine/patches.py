@@ -4,6 +4,7 @@ An entry is a `Change` whose value is encoded: as itself, or as a tuple that beg
 An object that the snapshot knew is named by its path, so it is restored in place.
 """
 
+import io
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -39,6 +40,7 @@ class Patch:
     # Tensors, arrays and generators, by digest. So what several ranks have is stored once.
     contents: dict[str, Any] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)  # the changes that could not be encoded
+    resources: list[str] = field(default_factory=list)  # those that hold an open file or the like
 
     def on_cpu(self, without: Collection[str] = ()) -> "Patch":
         """Until this is called, the patch shares its contents with the task."""
@@ -47,7 +49,11 @@ class Patch:
 
 
 class _LeftOut(Exception):
-    """An activation, or a resource such as an open file. A run does not miss it."""
+    """An activation or a secret. A run does not miss it."""
+
+
+class _Resource(_LeftOut):
+    """Such as an open file, which a resumed run has to open again."""
 
 
 class _Lost(_LeftOut):
@@ -84,7 +90,9 @@ class _Encoder:
             for table, size in zip(tables, sizes, strict=True):
                 while len(table) > size:
                     table.popitem()
-            if type(error) is not _LeftOut:
+            if type(error) is _Resource:
+                self.patch.resources.append(self.name)
+            elif type(error) is not _LeftOut:
                 self.patch.lost.append(self.name)
 
     def entry(self, change: Change) -> Any:
@@ -98,7 +106,7 @@ class _Encoder:
 
     def _value(self, value: Any) -> Any:
         kind = type(value)
-        if kind is str and any(secret in value for secret in self.secrets):
+        if kind in (str, bytes) and any(secret in str(value) for secret in self.secrets):
             raise _LeftOut
         if kind is bytes:
             return "bytes", value.decode("latin-1")
@@ -114,6 +122,9 @@ class _Encoder:
             return "known", self.since.paths[id(value)]
         if id(value) in self.new:
             return "again", self.new[id(value)][0]
+        if (base := torch_private.base_of_view(value)) is not None and id(base) in self.since.paths:
+            path = self.since.paths[id(base)]
+            return "view", path, list(value.shape), list(value.stride()), value.storage_offset()
         number = len(self.new)
         self.new[id(value)] = number, value
         if isinstance(value, Tensor | np.ndarray) or contents.has_content(value):
@@ -124,7 +135,7 @@ class _Encoder:
         is_tensor = isinstance(value, Tensor)
         is_activation = is_tensor and (self.in_cache or value.grad_fn is not None)
         if is_activation and (contents.is_large(value) or not contents.has_content(value)):
-            raise _LeftOut
+            raise _LeftOut if self.in_cache else _Lost  # it may be a recurrent state
         if not contents.has_content(value):
             raise _Lost
         self.patch.contents[digest := contents.digest(value)] = value
@@ -136,7 +147,7 @@ class _Encoder:
     def _object(self, value: Any) -> tuple:
         kind, parts = type(value), self.since.parts_of(value)
         if parts is None:
-            raise _LeftOut if walking.is_resource(kind) else _Lost
+            raise _Resource if walking.is_resource(kind) and not is_iterator(value) else _Lost
         if isinstance(value, CONTAINERS):
             factory = getattr(value, "default_factory", None)
             if getattr(value, "__dict__", None) or factory not in (None, *_FACTORIES.values()):
@@ -204,6 +215,8 @@ class _Decoder:
                 return self._value(array)[()]
             case ("known", path):
                 return self.objects[path]
+            case ("view", path, shape, stride, offset):
+                return self.objects[path].as_strided(shape, stride, offset)
             case ("again", number):
                 return self.new[number]
             case ("new", number, value):
@@ -242,6 +255,11 @@ class _Decoder:
             made.default_factory = option and _FACTORIES[option]
         walking.fill(made, self._value(items))
         return made
+
+
+def is_iterator(value: Any) -> bool:
+    """No checkpoint can hold its position."""
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
 def _name_of(kind: type) -> str:

@@ -36,7 +36,7 @@ def load(
     of_weights = torch.float32 if lora is None else getattr(torch, dtype)
     try:
         model = _named(name, options, of_weights, with_weights=pretrained and not restoring)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise Refused(
             f"model.name={name} cannot be loaded as a causal language model: "
             f"{str(error).strip().splitlines()[0]}"
@@ -69,15 +69,15 @@ def _named(name: str, options: dict[str, Any], dtype: torch.dtype, with_weights:
         return _base(name, options, dtype, with_weights)
     if any(Path(name).glob("model*.safetensors")):
         raise Refused(f"{name} holds both a model and an adapter. Move one of them away.")
+    import peft
+
     about = json.loads(Path(adapter).read_bytes())
     of_base = options | {"revision": about.get("revision"), "subfolder": ""}
     model = _base(about["base_model_name_or_path"], of_base, dtype, with_weights)
-    if with_weights:
-        import peft
-
-        model = merged(peft.PeftModel.from_pretrained(model, name, torch_device="cpu", **where))
-        for weight in model.parameters():  # and not the buffers, which are in fp32 for a reason
-            weight.data = weight.data.to(dtype)
+    # Also for a checkpoint's weights: an adapter may have untied the head from the embedding.
+    model = merged(peft.PeftModel.from_pretrained(model, name, torch_device="cpu", **where))
+    for weight in model.parameters():  # and not the buffers, which are in fp32 for a reason
+        weight.data = weight.data.to(dtype)
     return model.requires_grad_()
 
 

@@ -36,7 +36,10 @@ def export(model: Any, folder: Path, stop_tokens: Collection[int] = ()) -> None:
     if inner is not model:
         # Whoever opens an adapter gets its base's newest revision, config and stop tokens.
         options = getattr(model, "load_options", {}).keys() - {*ACCESS, "attn_implementation"}
-        if not (options or unknown) and _write_adapter(model, folder):
+        can_merge = not getattr(model.active_peft_config, "lora_bias", False)
+        if not (options or (unknown and can_merge)) and _write_adapter(model, folder):
+            if unknown:
+                print(f"This adapter cannot be merged, so tell generate to stop at {unknown} too.")
             return
         inner = merged(model.cpu())
     # The method refuses settings that many models have, such as a temperature without sampling.
@@ -75,13 +78,15 @@ def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
 def merged(adapted: Any) -> Any:
     """The base with the adapter added in, in fp32: bfloat16 would round small changes away."""
     inner = without_peft(adapted.float())
-    # An adapter may sit on the embedding or on the head alone, so these two are untied first.
-    if is_tied := getattr(inner.config, "tie_word_embeddings", False):
-        head = inner.get_output_embeddings()
-        head = getattr(head, "base_layer", getattr(head, "original_module", head))
-        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+    # An adapter may sit on one of two tied weights, such as the head, so all are untied first.
+    seen = set()
+    for module in inner.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight in seen:
+                setattr(module, name, nn.Parameter(weight.detach().clone(), requires_grad=False))
+            seen.add(weight)
     model = adapted.merge_and_unload()
-    if is_tied:
+    if getattr(model.config, "tie_word_embeddings", False):
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         if is_tied := torch.equal(head.weight, embedding.weight):
             head.weight = embedding.weight

@@ -14,6 +14,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from . import secrets
+
 TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")  # what a kill inside `replacing` leaves
 _FORMULA = re.compile(r"'*\s*[=+@-]")
 
@@ -112,7 +114,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]])
     writer = csv.writer(text)
     writer.writerow(map(_as_text, columns))
     writer.writerows(map(_as_text, row) for row in rows)
-    write_text(path, text.getvalue())
+    write_text(path, secrets.without_known(text.getvalue()))
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

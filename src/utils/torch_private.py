@@ -116,6 +116,13 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
+def base_of_view(value: object) -> Tensor | None:
+    """The tensor whose memory a plain view shares, if that is no weight."""
+    if type(value) is not Tensor or value.requires_grad or type(value._base) is not Tensor:
+        return None
+    return value._base if value._base.dtype == value.dtype else None
+
+
 def times_changed(tensor: Tensor) -> int:
     """Rises with every change in place."""
     return tensor._version

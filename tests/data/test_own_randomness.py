@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from instep import Plan
+from instep import Plan, Refused
 from instep.data.datasets import from_datasets
 from instep.data.loaders.indexed import IndexedSplit
 from instep.data.loaders.streams import StreamSplit
@@ -97,6 +97,49 @@ def test_every_draw_is_new_and_none_depends_on_workers_or_a_resume(name, monkeyp
     alone = batches(make())
     assert len({value for batch in alone for value in batch}) == 192
     assert batches(make(), workers=2) == alone and batches(make(), start=7) == alone[7:]
+
+
+class CropsTwice(Drawing):
+    def __init__(self):
+        self.dice = [random.Random(7), random.Random(7), random.Random(8)]
+
+    def __getitem__(self, index):
+        return torch.tensor([each.random() for each in self.dice])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_generators_that_were_built_alike_draw_alike(workers):
+    loaded = batches(from_datasets(CropsTwice()).splits["train"], workers=workers)
+    assert all(image == mask != other for batch in loaded for image, mask, other in batch)
+
+
+class Reorders(Dataset):
+    def __init__(self, change):
+        self.rows, self.change = np.arange(64.0), change
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+    def set_epoch(self, epoch):
+        self.change(self)
+
+
+def test_set_epoch_cannot_move_held_out_samples_into_training():
+    def train_on(change, **options):
+        return batches(from_datasets(Reorders(change), **options).splits["train"])
+
+    for shuffle in (
+        lambda own: np.random.shuffle(own.rows),
+        lambda own: setattr(own, "order", np.random.permutation(64).tolist()),
+    ):
+        with pytest.raises(Refused, match="held-out samples might move into training"):
+            train_on(shuffle)
+        assert train_on(shuffle, val=Drawing())
+    with pytest.raises(Refused, match="length from 64 to 32"):
+        train_on(lambda own: setattr(own, "rows", own.rows[:32]), val=Drawing())
 
 
 class KnowsEpoch(Drawing):

@@ -109,6 +109,8 @@ def chat(*turns):
         ("a.json", f"[\n{GOOD},\n\n{GOOD[:-3]}\n]", "row 2 at line 4 is no JSON object"),
         ("a.json", f"[{GOOD}]\n[{GOOD}]", "goes on after its list"),
         ("a.jsonl", GOOD[:-1] + ', "hint": "a"}', r"column hint.*data.ignore=\[hint\]"),
+        ("a.jsonl", '{"prompt": "1+1", "completion": "2", "why": "1+1 is 2"}', "the column why"),
+        ("a.jsonl", chat(ASK, turn("assistant", "", tool_calls=[{"args": 1}])), "call has args"),
         ("a.jsonl", chat(ASK, turn("assistant", "a", weight=0.5)), "must be 0 or 1"),
         ("a.jsonl", chat(ASK, turn("assistant", "a", weight=0)), "no answer by the"),
         ("a.jsonl", chat(ASK, turn("assistant", None), ASK, ANSWER), "has an empty answer"),
@@ -154,7 +156,12 @@ def test_every_file_in_a_folder_is_used_or_refused():
         language.write_lines(f"sets/{name}.jsonl", language.rows(size))
     with pytest.raises(Refused, match=r"data.ignore=\[extra.jsonl\]"):
         data_of("sets")
-    splits = data_of("sets", ignore=["extra.*"])[0].splits
+    Path("sets/raw").mkdir()
+    for name in ("val_2.jsonl.gz", "raw/train.csv"):
+        Path("sets", name).touch()
+        with pytest.raises(Refused, match=f"{name} would not be read"):
+            data_of("sets", ignore=["extra.*", "val_2*"][: 1 + ("raw" in name)])
+    splits = data_of("sets", ignore=["extra.*", "*.gz", "raw/*"])[0].splits
     assert {name: split.size for name, split in splits.items()} == {"train": 5, "val": 4, "test": 1}
     assert splits["val"].paths[:2] == ["eval.jsonl, line 1", "eval.jsonl, line 2"]
 
@@ -191,6 +198,13 @@ def test_every_layout_gives_the_same_chat():
     assert texts_of(LAYOUTS) == [(whole, "Lima<|over|>")] * len(LAYOUTS)
 
 
+def test_one_pair_with_a_system_turn_makes_chats_of_all():
+    pair = {"prompt": "Peru?", "completion": "Lima"}
+    assert (
+        texts_of([pair, pair | {"system": "Hm."}])[0] == texts_of([{"messages": [ASK, ANSWER]}])[0]
+    )
+
+
 def test_without_a_template_a_chat_gets_the_plain_one(once):
     language.write_lines(
         "a.jsonl", [{"messages": [BRIEF, ASK, ANSWER, turn("user", "Lima"), ANSWER]}]
@@ -225,6 +239,10 @@ def test_tools_and_their_calls_are_the_same_in_every_kind_of_file():
     assert texts_of("rows.parquet") == expected
 
     of_openai = row({"id": "1", "function": {"name": "clock", "arguments": '{"zone": 5}'}})
+    of_llama = row({"name": "clock", "parameters": {"zone": 5}})
+    older = row()
+    older["messages"][1] = turn("assistant", None, function_call=call("clock", zone=5)["function"])
+    assert texts_of([of_llama, older]) == [expected[1]] * 2
     said = ["Peru?", json.dumps(call("clock", zone=5)["function"]), "7", "Lima"]
     turns = zip(["human", "function_call", "observation", "gpt"], said, strict=True)
     of_sharegpt = {"conversations": [{"from": role, "value": text} for role, text in turns]}
@@ -266,7 +284,9 @@ def test_what_a_template_leaves_out_is_refused_by_name(row, chat_template, named
 
 def test_a_column_or_a_key_can_be_ignored():
     row = {"messages": [ASK | {"name": "Ana"}, ANSWER], "score": 0.5}
-    assert texts_of([row], ignore=["name", "score"]) == texts_of([{"messages": [ASK, ANSWER]}])
+    assert texts_of([row], ignore=["messages.name", "score"]) == texts_of(
+        [{"messages": [ASK, ANSWER]}]
+    )
 
 
 # ---- Tokens
@@ -371,8 +391,10 @@ def test_rows_with_one_prompt_stay_on_one_side_and_so_do_chats_that_go_on():
     rows, greeting = [], [turn("user", "Hi"), turn("assistant", "Hello")]
     for row in sums(50):
         short = [*greeting, turn("user", row["prompt"]), turn("assistant", row["completion"])]
-        other = [*short[:-1], turn("assistant", "0")]
-        rows += [{"messages": turns} for turns in (short, other, [*short, ASK, ANSWER])]
+        other = [*short[:-1], turn("assistant", "0"), turn("user", "Sure?"), ANSWER]
+        rows += [
+            {"messages": turns} for turns in (other, other[:-1] + other[1:2], [*short, ASK, ANSWER])
+        ]
     random.Random(0).shuffle(rows)
     data, tokenizer = data_of(rows, val_fraction=0.1, test_fraction=0.2)
     asked = {
@@ -405,6 +427,18 @@ def test_the_record_knows_every_row():
     in_val = {whole.partition("=")[0] + "=" for whole, _ in own}
     trained = [n for n, row in enumerate(rows[1400:]) if row["prompt"] not in in_val]
     assert overlap.positions == trained and overlap.is_complete
+
+
+def test_a_trained_chat_is_known_again_when_it_is_cut_or_carried_on():
+    def chats_of(exchanges):
+        asked = (turn("user", row["prompt"]) for row in sums(exchanges + 5))
+        return [{"messages": [ask, ANSWER, *[ASK, ANSWER] * exchanges]} for ask in asked]
+
+    record = identity.record(data_of(chats_of(1))[0])
+    for exchanges, trained in ((0, 5), (2, 6)):
+        data = data_of(chats_of(exchanges), trained_on={})[0]
+        overlap = identity.overlap(record, data, "all", identity.compare(record, data), False)
+        assert overlap.positions == list(range(trained))
 
 
 def test_a_val_file_that_shares_a_prompt_with_the_training_file_is_noticed():

@@ -117,6 +117,27 @@ def test_what_was_shared_stays_shared():
     assert task.again[task.model[0].weight] is task.new
 
 
+def test_a_view_still_shares_its_memory():
+    _, task = through_a_file(lambda: torch.zeros(3, 2), lambda t: setattr(t, "row", t.own[1]))
+    task.row += 1
+    assert task.own.sum(1).tolist() == [0, 2, 0]
+
+
+def test_an_iterator_and_a_large_recurrent_state_are_named(capsys):
+    def change(task):
+        task.hidden = task.model[0].weight.sum() * torch.ones(2**19)
+
+    through_a_file(lambda: iter(range(9)), change)
+    warning = capsys.readouterr().err
+    assert "task.own" in warning and "task.hidden" in warning
+
+
+def test_a_flag_does_not_keep_a_resumed_run_from_opening_its_file():
+    with Path("notes.txt").open("a") as file:
+        _, task = through_a_file(bool, lambda task: vars(task).update(own=True, file=file))
+    assert task.own is False
+
+
 def test_a_new_buffer_stays_a_buffer_and_a_deleted_attribute_stays_away():
     def change(task):
         task.register_buffer("table", torch.ones(2), persistent=False)
@@ -287,7 +308,7 @@ class Untidy(Regress):
 def test_files_locks_activations_and_tables_neither_fail_a_run_nor_bloat_it(extra, capsys):
     assert_resumes_exactly("checkpoint.every=3", *extra, task=Untidy)
     assert max(path.stat().st_size for path in Path().glob("*/checkpoints/*.pt")) < 100_000
-    assert "no checkpoint can hold" not in capsys.readouterr().err
+    assert "No checkpoint can hold" not in capsys.readouterr().err
 
 
 class HooksLater(Regress):

@@ -359,6 +359,10 @@ def test_documents_get_their_start_token_keep_their_splits_and_give_bits_per_byt
     Path("out/train_00000.bin").unlink()
     assert make(*words)[0] == 0 and tokens("out")
 
+    language.write_lines("part_0.jsonl", [{"text": "a"}])
+    language.write_lines("test.jsonl", [{"text": "b"}])
+    assert "part_0.jsonl is named for no split" in make("part_0.jsonl", "test.jsonl", "--out=x")[1]
+
     monkeypatch.setattr(make_tokens, "LARGEST_ROW", 10)
     assert "txt, line 1 has over" in make("in", "--out=other")[1]
 

@@ -97,6 +97,8 @@ CASES = {
     "a changed config": ({}, ["+model.rms_norm_eps=0.1"], PAIRS, False),
     "a tied head": ({"tie_word_embeddings": True}, [ON_THE_HEAD], CHATS, False),
     "tied, and untouched": ({"tie_word_embeddings": True}, [], CHATS, False),
+    "repeated layers": ({}, ["+model.lora.layer_replication=[[0,2],[1,2]]"], CHATS, False),
+    "a bias": ({}, ["+model.lora.lora_bias=true"], PAIRS, None),
     "experts": ({"kind": "Mixtral", **EXPERTS}, [FULL], PAIRS, False),
     "lora on experts": ({"kind": "Mixtral", **EXPERTS}, ["model.lora.lora_dropout=0"], PAIRS, None),
     "rwkv": ({"kind": "Rwkv", "rescale_every": 1}, [FULL], PAIRS, False),
@@ -155,6 +157,19 @@ def test_a_second_stage_goes_on_from_the_first(kind):
     second = tune(*again, "trainer.max_steps=2")
     assert second.metrics["val/loss"] == pytest.approx(first.metrics["val/loss"], rel=1e-4)
     assert_export_is_what_was_scored(second, PAIRS)
+
+
+def test_a_second_stage_keeps_a_head_that_the_first_has_untied():
+    language.make_base("base", tie_word_embeddings=True)
+    write_sets("sets", PAIRS)
+    tune(ON_THE_HEAD)
+    again = ["model.name=run/export", "run_dir=second", FULL]
+    tune(*again, "trainer.max_steps=1")
+    second = tune(*again, "trainer.max_steps=2")
+    assert evaluate(second).metrics["val/loss"] == second.metrics["val/loss"]
+    assert_export_is_what_was_scored(second, PAIRS)
+    Path("sets/train.jsonl").unlink()  # a folder to evaluate needs none
+    assert evaluate(second).metrics["val/loss"] == second.metrics["val/loss"]
 
 
 def test_the_router_loss_is_hugging_faces_own():

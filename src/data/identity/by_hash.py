@@ -13,13 +13,14 @@ class Hashes(Source):
     kind = "rows"
 
     def __init__(
-        self, rows: np.ndarray, prompts: np.ndarray, names: Sequence[str], select: Select
+        self, digests: Mapping[str, np.ndarray], names: Sequence[str], select: Select
     ) -> None:
-        self.rows, self.prompts, self.names, self.select = rows, prompts, names, select
+        """`digests` are of each `row`, its last `prompt`, and its first one: the `opening`."""
+        self.digests, self.rows, self.names, self.select = digests, digests["row"], names, select
 
     def describe(self, trained: np.ndarray | None) -> dict[str, Any]:
-        digests = {"row": self.rows.copy(), "prompt": self.prompts.copy()}
-        return {"size": len(self.rows), "digests": digests, "key": "prompt"}
+        digests = {name: column.copy() for name, column in self.digests.items()}
+        return {"size": len(self.rows), "digests": digests, "key": "opening"}
 
     def match(self, described: Mapping[str, Any], in_place: bool) -> Match | None:
         if np.array_equal(described["digests"]["row"], self.rows):
@@ -46,5 +47,7 @@ class Hashes(Source):
         )
 
     def search(self, described: Mapping[str, Any], trained: np.ndarray | None) -> Overlap:
-        known = described["digests"]["prompt"][slice(None) if trained is None else trained]
-        return Overlap(np.flatnonzero(np.isin(self.prompts, known)).tolist())
+        rows, names = slice(None) if trained is None else trained, ("prompt", "opening")
+        known = [described["digests"][name][rows] for name in names]
+        is_known = np.isin([self.digests[name] for name in names], known).any(0)
+        return Overlap(np.flatnonzero(is_known).tolist())

@@ -13,11 +13,20 @@ from ...utils.project import is_own
 
 LONG = 1000  # items. A longer container holds samples, and is not searched
 
+# By id: a generator's state before any sample was read, and itself, so that its id stays.
+_first_states: dict[int, tuple[str, Any]] = {}
+
 
 class OwnGenerators:
     def __init__(self, *holders: Any) -> None:
         self.holders = {str(number): each for number, each in enumerate(holders)}
         self.found: dict[str, Any] = {}  # by path
+        self.seed_names: dict[str, str] = {}  # by path
+
+    def note_first_states(self) -> None:
+        self.search()
+        for generator in self.found.values():
+            _first_states.setdefault(id(generator), (contents.digest(generator), generator))
 
     def search(self) -> bool:
         """Returns whether there are new ones. Some are made only when the first sample is read."""
@@ -27,11 +36,16 @@ class OwnGenerators:
             for path, value, _ in walking.walk(self.holders, _parts_and_code)
             if isinstance(value, seeding.GENERATORS) and contents.has_content(value)
         }
+        # Two that began alike must draw alike, as they may crop an image and its mask.
+        first_with_state: dict[str, str] = {}
+        for path, generator in self.found.items():
+            state = _first_states.get(id(generator), [path])[0]
+            self.seed_names[path] = first_with_state.setdefault(state, path)
         return not before.issuperset(map(id, self.found.values()))
 
     def seed(self, *parts: int | str) -> None:
         for path, generator in self.found.items():
-            seeding.reseed(generator, seeding.derive(*parts, path))
+            seeding.reseed(generator, seeding.derive(*parts, self.seed_names[path]))
 
 
 def parts_without_samples(value: Any) -> walking.Parts | None:

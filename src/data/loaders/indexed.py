@@ -37,7 +37,8 @@ class IndexedSplit(Split):
         self.size = len(self.indices)
         self.keeps_order = collate is None
         self.generators = OwnGenerators(dataset, transform, collate)
-        self.epochs = Epochs(dataset, self.generators)
+        self.generators.note_first_states()
+        self.epochs = Epochs(dataset, self.generators, self.size)
         self.quick = QuickReader(dataset, transform, self.generators)
 
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:

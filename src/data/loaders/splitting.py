@@ -20,7 +20,9 @@ def cut(labels: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
 
 def cut_groups(groups: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
     """As `cut`, but equal numbers in `groups` stay on one side. One group always stays."""
-    _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    known: dict[int, int] = {}  # they are numbered as they first appear
+    numbers = np.array([known.setdefault(group, len(known)) for group in groups.tolist()], int)
+    sizes = np.bincount(numbers)
     held = np.zeros(len(sizes), dtype=bool)
     if fraction and len(sizes) > 1:
         order = seeding.generator("split").permutation(len(sizes))

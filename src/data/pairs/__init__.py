@@ -1,6 +1,6 @@
 """`data=pairs`: prompts with their answers, or chats, as tokens for `experiment=sft`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -19,10 +19,9 @@ from ..identity.by_position import Positions
 from ..identity.source import Source
 from ..loaders import context, splitting
 from ..loaders.indexed import IndexedSplit
-from ..loaders.split_names import SPLITS, files_by_split, split_of
 from .chats import PLAIN_TEMPLATE
 from .examples import IGNORED, Examples, Rules
-from .tables import SUFFIXES
+from .folder import files_in
 
 
 def pairs(
@@ -48,24 +47,25 @@ def pairs(
             "This run is of an earlier release, so its data is read as then: without long rows, "
             "further columns, the weights of turns, and files with longer names than train.jsonl."
         )
-        rules = Rules(limit, too_long or "drop", ("*", "weight"), as_older_run=True)
+        rules = Rules(limit, too_long or "drop", ("*", "messages.weight"), as_older_run=True)
     else:
         rules = Rules(limit, too_long, tuple(ignore or ()), as_older_run=False)
-    files = _files(Path(root), ignore or (), is_older)
+    files = files_in(Path(root), ignore or (), is_older)
     sets = {name: Examples(paths, loaded, rules) for name, paths in files.items()}
 
-    # Whoever brings a validation set has made the splits, and keeps all of the training set.
-    train, sources = sets["train"], {k: _source(v, loaded, is_older) for k, v in sets.items()}
-    cuts = _cut(train, 0 if "val" in sets else val_fraction, test_fraction * (len(sets) == 1))
-    if trained_on is not None:
-        cuts["all"] = np.arange(len(train))
-    elif "val" in cuts and not len(cuts["val"]) and context.current().stored is None:
-        raise Refused(
-            "All rows have the same prompt, so no validation set can be cut from them. Give a file "
-            "named val, or set data.val_fraction=0."
-        )
-    splits = {name: sources["train"].cut(positions) for name, positions in cuts.items()}
-    splits |= {k: sources[k].cut(np.arange(len(v))) for k, v in sets.items() if k != "train"}
+    if "train" not in sets and trained_on is None:
+        raise Refused(f"{root} has no train.jsonl, train.csv or train.parquet. Name one file.")
+
+    # A split that has no file is cut from the training rows.
+    has_test = "test" in sets or (is_older and "val" in sets)
+    fractions = 0 if "val" in sets else val_fraction, 0 if has_test else test_fraction
+    splits: dict[str, Split] = {}
+    for name, examples in sets.items():
+        source, everything = _source(examples, loaded, is_older), np.arange(len(examples))
+        cuts = _cut(examples, *fractions) if name == "train" else {name: everything}
+        if name == "train" and trained_on is not None:
+            cuts["all"] = everything
+        splits |= {part: source.cut(positions) for part, positions in cuts.items()}
 
     facts = [each.facts for each in sets.values()]
     info: dict[str, Any] = {"tokenizer": tokenizer, "tokenizer_revision": revision}
@@ -73,14 +73,20 @@ def pairs(
     info["stop_tokens"] = sorted({token for each in facts for token in each["stop_tokens"]})
     if not is_older:
         info |= {key: max(each[key] for each in facts) for key in ("longest_row", "highest_token")}
-    if needs_template and train.facts["has_chats"]:
+    if needs_template and any(each["has_chats"] for each in facts):
         info["chat_template"] = PLAIN_TEMPLATE
     return Data(splits, info)
 
 
 def _cut(train: Examples, val_fraction: float, test_fraction: float) -> dict[str, np.ndarray]:
-    rest, test = splitting.cut_groups(train.groups, test_fraction)
-    kept, val = splitting.cut_groups(train.groups[rest], val_fraction)
+    openings = train.digests["opening"]
+    rest, test = splitting.cut_groups(openings, test_fraction)
+    kept, val = splitting.cut_groups(openings[rest], val_fraction)
+    if val_fraction and not len(val) and context.current().stored is None:
+        raise Refused(
+            "All rows have the same prompt, so no validation set can be cut from them. Give a file "
+            "named val, or set data.val_fraction=0."
+        )
     cuts = {"train": rest[kept]} | ({"val": rest[val]} if val_fraction else {})
     return cuts | ({"test": test} if len(test) else {})
 
@@ -94,7 +100,7 @@ def _source(examples: Examples, tokenizer: Any, is_older: bool) -> Source:
 
     if is_older:  # that run's record has probes
         return Positions(examples, select)
-    return Hashes(examples.hashes, examples.prompts, examples.names, select)
+    return Hashes(examples.digests, examples.names, select)
 
 
 def padded(samples: list[dict[str, Any]], padding: int) -> dict[str, torch.Tensor]:
@@ -104,24 +110,6 @@ def padded(samples: list[dict[str, Any]], padding: int) -> dict[str, torch.Tenso
         "labels": pad_sequence([sample["labels"] for sample in samples], True, IGNORED),
         "answer_start": torch.tensor([sample["answer_start"] for sample in samples]),
     }
-
-
-def _files(root: Path, ignore: Collection[str], is_older: bool) -> dict[str, list[Path]]:
-    if root.is_file():
-        return {"train": [root]}
-    inside = (path for each in root.glob("*/") if split_of(each.name) for path in each.iterdir())
-    paths = [path for path in (*root.iterdir(), *inside) if path.suffix.lower() in SUFFIXES]
-    if is_older:
-        names = SPLITS.keys() - {"eval", "evaluation"}
-        paths = [path for path in paths if path.parent == root and path.stem.lower() in names]
-    found = files_by_split(root, paths, [*ignore, "*dataset_info*.json"])
-    stems: dict[Path, Path] = {}
-    for path in (path for paths in found.values() for path in paths):
-        if (twin := stems.setdefault(path.with_suffix(""), path)) != path:
-            raise Refused(f"{root} has both {twin.name} and {path.name}. Keep one.")
-    if "train" not in found:
-        raise Refused(f"{root} has no train.jsonl, train.csv or train.parquet. Name one file.")
-    return found
 
 
 def _load_tokenizer(name: str, **options: Any) -> Any:

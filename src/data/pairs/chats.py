@@ -113,7 +113,7 @@ class Chat:
         if lost := marks.missing_from(text):
             raise Refused(
                 f"{self.row.where}: the model's chat template leaves out {lost[0]}. Choose a model "
-                "whose template shows that, or take it out, as data.ignore does for a key."
+                "whose template shows that, or take it out, as data.ignore=[messages.KEY] does."
             )
 
 

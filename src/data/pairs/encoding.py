@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...utils.errors import Refused
 from ..loaders.probes import digest
 from .chats import Chat
 from .rows import Row
@@ -38,6 +39,11 @@ def encode(row: Row, tokenizer: Any, as_older_run: bool = False) -> Iterator[Enc
     if not row.messages:
         yield _pair(row, tokenizer, apart=as_older_run)
         return
+    if not tokenizer.is_fast:
+        raise Refused(
+            f"{row.where} is a chat, and this tokenizer cannot say where its answers are. Write "
+            "the rows as prompt and completion."
+        )
     chat, last_turns = Chat(row, tokenizer), []
     for passage in chat.passages():
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}

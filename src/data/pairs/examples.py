@@ -1,5 +1,6 @@
 """The rows of one split as tokens. They are made once, and all ranks map that one file."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -41,7 +42,9 @@ class Examples(Dataset):
         self.names, self.facts = made["names"], made["facts"]
         self.tokens, self.is_answer = made["tokens"], made["is_answer"]
         self.starts, self.answer_starts = made["starts"].numpy(), made["answer_starts"].numpy()
-        self.hashes, self.prompts, self.groups = made["hashes"].numpy().reshape(-1, 3).T
+        self.digests = dict(
+            zip(("row", "prompt", "opening"), made["hashes"].numpy().T, strict=True)
+        )
 
     def __len__(self) -> int:
         return len(self.names)
@@ -89,7 +92,9 @@ def _encode_all(paths: list[Path], tokenizer: Any, rules: Rules) -> dict[str, An
         "is_answer": torch.from_numpy(is_answer),
         "starts": torch.tensor([0, *lengths]).cumsum(0),
         "answer_starts": torch.tensor([each.answer_start for each in samples]),
-        "hashes": torch.tensor(list(zip(contents, prompts, _groups(prompts_of_row), strict=True))),
+        "hashes": torch.tensor(
+            list(zip(contents, prompts, _openings(prompts_of_row), strict=True))
+        ),
         "names": names,
         "too_long": too_long,
         "facts": {
@@ -105,12 +110,13 @@ def _cut(samples: list[Encoded], length: int) -> Iterator[Encoded]:
     return filter(None, (each.cut(length) for each in samples))
 
 
-def _groups(prompts_of_row: list[list[int]]) -> list[int]:
-    """Rows with the same prompt share a number. So does a chat with any that carries it on."""
-    last_prompts = {prompts[-1] for prompts in prompts_of_row}
-    shortest = (next(p for p in prompts if p in last_prompts) for prompts in prompts_of_row)
-    numbers: dict[int, int] = {}
-    return [numbers.setdefault(prompt, len(numbers)) for prompt in shortest]
+def _openings(prompts_of_row: list[list[int]]) -> list[int]:
+    """Each row's first prompt. A greeting with which many chats begin is passed over."""
+    counts = Counter(prompt for prompts in prompts_of_row for prompt in prompts)
+    many = max(len(prompts_of_row) // 10, 10)
+    greetings = {prompt for prompt, count in counts.items() if count > many}
+    greetings -= {prompts[-1] for prompts in prompts_of_row}
+    return [next(p for p in prompts if p not in greetings) for prompts in prompts_of_row]
 
 
 def _report_long_rows(too_long: list[tuple[int, str]], tokenizer: Any, rules: Rules) -> None:

@@ -36,10 +36,14 @@ class Row:
 
 
 def read(path: Path, ignore: Collection[str] = ()) -> Iterator[Row]:
-    """`ignore` names the columns, and the keys of a turn, that are to be left out."""
-    for where, cells in tables.read(path):
+    """`ignore` names the columns to leave out, and the keys of a turn, as in messages.name."""
+    # If one pair has these, all become chats. Or the model would learn two forms of a prompt.
+    of_chats = {name for name in ("system", "tools") if not matches(name, ignore)}
+    has_them = any(of_chats & set(map(plain, cells)) for _, cells in tables.read(path))
+    for where, given in tables.read(path):
+        cells = {name: value for name, value in given.items() if plain(name) not in ignore}
         try:
-            row = _row(where, cells, ignore)
+            row = _row(where, cells, ignore, as_chat=has_them)
             if re.search("[\ud800-\udfff]", json.dumps(vars(row), ensure_ascii=False, default=str)):
                 raise Refused(f"{where} holds half of an emoji. Mend it, or delete the row.")
         except RecursionError:
@@ -47,7 +51,7 @@ def read(path: Path, ignore: Collection[str] = ()) -> Iterator[Row]:
         yield row
 
 
-def _row(where: str, cells: dict[str, Any], ignore: Collection[str]) -> Row:
+def _row(where: str, cells: dict[str, Any], ignore: Collection[str], as_chat: bool) -> Row:
     layouts.check_no_twins(where, cells)
     values = {plain(name): value for name, value in cells.items()}
     fitting = layouts.layouts_of(values)
@@ -70,7 +74,7 @@ def _row(where: str, cells: dict[str, Any], ignore: Collection[str]) -> Row:
         for name in AFTER_THE_PROMPT:
             if not _is_empty(more := others.pop(name, None)):
                 prompt += f"\n\n{_text(where, name, more)}"
-        if layout[0] == "prompt" and not others.keys() & {"system", "tools"}:
+        if layout[0] == "prompt" and not as_chat:
             row = Row(where, prompt, answer)
         else:
             turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
@@ -84,9 +88,10 @@ def _refuse_unused(row: Row, others: dict[str, Any]) -> None:
     for name, value in others.items():
         if _is_empty(value) or matches(name, ABOUT_A_ROW):
             continue
-        # Some files repeat a turn in another column, or the whole row as one text.
+        # Some files repeat a turn in another column, or the whole row as `text`.
         parts = (part.strip() for text in texts for part in text.split("\n\n"))
-        if not (isinstance(value, str) and (value in texts or all(p in value for p in parts))):
+        is_whole_row = name == "text" and all(part in str(value) for part in parts)
+        if not (value in texts or is_whole_row):
             raise Refused(
                 f"{row.where} has the column {name}, which the model would never see. Put it into "
                 f"the prompt, or leave it out with 'data.ignore=[{name}]'."
@@ -122,11 +127,13 @@ def _turn(where: str, given: dict[str, Any], ignore: Collection[str]) -> Turn:
     role, content = plain(turn.pop("role")), turn.pop("content", None)
     if role not in ROLES:
         raise Refused(f"{where} has the role {role!r}. Write system, user, assistant or tool.")
-    # By their exact names: a pattern is meant for columns and files.
-    turn = {key: value for key, value in turn.items() if not (_is_empty(value) or key in ignore)}
-    if role == "function_call":
-        calls, content = json.loads(content), None
+    turn = {k: v for k, v in turn.items() if not (_is_empty(v) or f"messages.{k}" in ignore)}
+    if role == "function_call":  # as ShareGPT has it
+        turn["function_call"], content = json.loads(content), None
+    if calls := turn.pop("function_call", None):
         turn["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    if ROLES[role] == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
     if "tool_calls" in turn:
         calls = _list(where, "tool_calls", turn["tool_calls"])
         turn["tool_calls"] = [_tool_call(where, call) for call in calls]
@@ -145,12 +152,17 @@ def _content(where: str, content: Any) -> str:
 def _tool_call(where: str, call: dict[str, Any]) -> dict[str, Any]:
     """In the form that chat templates take. OpenAI's files have the arguments as JSON text."""
     call = call if "function" in call else {"type": "function", "function": call}
-    arguments = call["function"].get("arguments") or {}
+    function = dict(call["function"])
+    arguments = function.pop("arguments", None) or function.pop("parameters", None) or {}
+    if unknown := function.keys() - {"name", "id", "type", "parameters"}:
+        raise Refused(
+            f"{where}: a tool call has {min(unknown)}. Give it only a name and arguments."
+        )
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
         raise Refused(f"{where}: the arguments of a tool call are no JSON. Mend them.") from None
-    return call | {"function": call["function"] | {"arguments": arguments}}
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def _is_empty(value: Any) -> bool:

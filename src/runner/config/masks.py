@@ -14,7 +14,7 @@ from ...utils.project import PACKAGE
 
 Config = dict[str, Any]
 MASK = re.compile(r"<secret:([^<>]+)>")
-SHORTEST_VALUE = 5  # characters. A shorter one, such as "cpu", may equal a password by chance
+SHORTEST_VALUE = 5  # characters. A shorter one, or a word, may equal a password by chance
 
 
 def masked(config: Config) -> Config:
@@ -48,7 +48,8 @@ def find(config: Config) -> dict[str, str]:
 def _held_by(key: str, text: str, known: Collection[str]) -> set[str]:
     if MASK.search(text):
         return set()
-    if secrets.is_secret(key, text) or (text in known and len(text) >= SHORTEST_VALUE):
+    is_known = text in known and len(text) >= SHORTEST_VALUE and not text.isalpha()
+    if is_known or secrets.is_secret(key, text):
         return {text}
     return secrets.inside(text) | {s for s in known if s in text and secrets.is_distinctive(s)}
 

@@ -11,7 +11,8 @@ import pytest
 
 from instep import Refused, evaluate, fit, load_config, load_run
 from instep.runner.config import masks
-from instep.utils.secrets import redact_file
+from instep.utils import files
+from instep.utils.secrets import redact, redact_file
 from tests import ROOT, curve
 from tests.helpers import CONF, contents
 
@@ -86,6 +87,16 @@ def test_from_python_a_run_keeps_its_secrets_and_a_stored_one_names_the_variable
         ("anything", SHAPED, "<secret:data.anything>"),
         ("anything", "hunter2", "<secret:LAB_PASSWORD>"),
         ("dsn", "user=me pass" + "word=abc", "user=me pass" + "word=<secret:data.dsn>"),
+        ("wandb_key", TYPED, "<secret:data.wandb_key>"),
+        ("db_pass", "a!b$c", "<secret:data.db_pass>"),
+        ("api_keys", [TYPED], ["<secret:data.api_keys.0>"]),
+        ("secret_access_key", "/" + "aB3" * 13, "<secret:data.secret_access_key>"),
+        ("url", f"https://{'aB3' * 9}@host/x", "https://<secret:data.url>@host/x"),
+        ("url", "http://host:80/a@b", "http://host:80/a@b"),
+        ("n_secret", 32, 32),
+        ("token", "cls_token", "cls_token"),
+        ("credentials", "lab.json", "lab.json"),
+        ("pool", "postgres", "postgres"),
         ("max_tokens", 1000, 1000),
         ("eos_token", "<|endoftext|>", "<|endoftext|>"),
         ("pad_token", "endoftext", "endoftext"),
@@ -110,14 +121,30 @@ def test_what_is_masked(key, value, stored, monkeypatch):
         ("a.sh", "python train.py +model.token={} seed=1", True),
         ("a.yaml", "  secret_key: {}  # ours", True),
         ("a.py", 'os.environ["HF_TOKEN"] = "{}"', True),
+        ("a.py", 'os.environ.get("DB_PASSWORD", "{}")', True),
+        ("a.py", 'wandb.login(key="{}")', True),
+        ("a.sh", 'curl -H "Authorization: Bearer {}"', True),
+        ("a.yaml", "login: ${{oc.env:DB_PASSWORD,{}}}", True),
+        ("a.py", 'print("secret:", {}, "bits")', False),
         ("a.sh", "export HF_TOKEN=${}", False),
         ("a.yaml", "max_tokens: {}", False),
         ("a.py", "load(token={})", False),
     ],
 )
 def test_what_is_taken_out_of_a_file(name, line, has_one):
-    value = "never" + "Seen123"
+    value = "never" + "Seen123" * 3
     assert redact_file(line.format(value), name) == line.format("REDACTED" if has_one else value)
+
+
+def test_output_about_a_models_tokens_stays_as_it_is():
+    line = "next token: 0.91234567 and loss 0.91234567; top token: Washington"
+    assert redact(line) == line
+
+
+def test_a_table_holds_no_known_secret(monkeypatch):
+    monkeypatch.setenv("LAB_PASSWORD", EXPORTED)
+    files.write_csv(Path("a.csv"), ["text"], [[f"it is {EXPORTED}"], ["token: another1one"]])
+    assert Path("a.csv").read_text().splitlines()[1:] == ["it is REDACTED", "token: another1one"]
 
 
 def test_a_sweep_cannot_vary_a_secret(tiny):
