@@ -122,9 +122,8 @@ class _Encoder:
             return "known", self.since.paths[id(value)]
         if id(value) in self.new:
             return "again", self.new[id(value)][0]
-        if (base := torch_private.base_of_view(value)) is not None and id(base) in self.since.paths:
-            path = self.since.paths[id(base)]
-            return "view", path, list(value.shape), list(value.stride()), value.storage_offset()
+        if (view := contents.as_view(value)) and id(view[0]) in self.since.paths:
+            return "view", self.since.paths[id(view[0])], *view[1:]
         number = len(self.new)
         self.new[id(value)] = number, value
         if isinstance(value, Tensor | np.ndarray) or contents.has_content(value):
@@ -215,8 +214,8 @@ class _Decoder:
                 return self._value(array)[()]
             case ("known", path):
                 return self.objects[path]
-            case ("view", path, shape, stride, offset):
-                return self.objects[path].as_strided(shape, stride, offset)
+            case ("view", path, *layout):
+                return contents.view_of(self.objects[path], *layout)
             case ("again", number):
                 return self.new[number]
             case ("new", number, value):

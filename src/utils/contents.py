@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from . import dtensors, seeding
+from . import dtensors, seeding, torch_private
 from .deferred import Deferred
 
 LARGE = 2**20  # bytes
@@ -70,6 +70,24 @@ def overwrite(value: Any, source: Any) -> None:
         value[...] = source
     else:
         seeding.copy_state(source, to=value)
+
+
+def as_view(value: Any) -> tuple | None:
+    """If it shares another's memory: that one, and its own shape, strides and offset there."""
+    if (tensor := torch_private.base_of_view(value)) is not None:
+        return tensor, list(value.shape), list(value.stride()), value.storage_offset()
+    base = value.base if type(value) is np.ndarray else None
+    if type(base) is np.ndarray and base.dtype == value.dtype and base.flags.c_contiguous:
+        return base, list(value.shape), list(value.strides), value.ctypes.data - base.ctypes.data
+    return None
+
+
+def view_of(base: Any, shape: list[int], strides: list[int], offset: int) -> Any:
+    if isinstance(base, Tensor):
+        return base.as_strided(shape, strides, offset)
+    if not has_content(base):
+        raise LookupError("Today's code has no array there.")
+    return np.ndarray(shape, base.dtype, base, offset, strides)
 
 
 def are_alike(one: Tensor, other: Tensor) -> bool:

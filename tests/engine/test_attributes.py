@@ -117,8 +117,9 @@ def test_what_was_shared_stays_shared():
     assert task.again[task.model[0].weight] is task.new
 
 
-def test_a_view_still_shares_its_memory():
-    _, task = through_a_file(lambda: torch.zeros(3, 2), lambda t: setattr(t, "row", t.own[1]))
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_a_view_still_shares_its_memory(zeros):
+    _, task = through_a_file(lambda: zeros((3, 2)), lambda t: setattr(t, "row", t.own[1]))
     task.row += 1
     assert task.own.sum(1).tolist() == [0, 2, 0]
 

@@ -27,6 +27,7 @@ def test_code_that_people_copy_imports_only_public_names(path):
         if isinstance(node, ast.ImportFrom) and node.module == PACKAGE:
             assert {alias.name for alias in node.names} <= set(instep.__all__)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level < 2 and not (node.module or "").startswith(f"{PACKAGE}.")
+            is_yours = node.level < 2 or (node.module or "").startswith("models.")
+            assert is_yours and not (node.module or "").startswith(f"{PACKAGE}.")
         elif isinstance(node, ast.Import):
             assert not any(alias.name.startswith(f"{PACKAGE}.") for alias in node.names)

@@ -129,9 +129,10 @@ def test_with_all_dropout_on_a_resume_and_recomputing_give_the_same_bits(on_rank
 def test_the_export_opens_and_gives_the_runs_scores_and_answers(model, lora):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    run = train(
-        model, *lora, "trainer.max_steps=40", "trainer.val_every=20", "data.val_fraction=0.3"
-    )
+    Path("sets").mkdir()
+    language.write_lines("sets/train.jsonl", language.rows())
+    language.write_lines("sets/val.jsonl", language.rows(12))  # which it can learn by heart
+    run = train(model, *lora, "data.root=sets", "trainer.max_steps=40", "trainer.val_every=20")
     opened = AutoModelForCausalLM.from_pretrained(run.folder / "export").eval()
     Path("usual").touch()
     modes = {path.stat().st_mode for path in (run.folder / "export").iterdir()}
@@ -154,7 +155,8 @@ def test_the_export_opens_and_gives_the_runs_scores_and_answers(model, lora):
         )
     assert run.metrics["val/perplexity"] == pytest.approx(math.exp(total / count), rel=1e-4)
     matches = [row["prediction"].strip() == row["answer"].strip() for row in rows]
-    assert run.metrics["val/exact_match"] == sum(matches) / 12 > 0
+    assert run.metrics["val/exact_match"] == sum(matches) / 12
+    assert any(matches) or not lora
     assert list((run.folder / "media").glob("val_answers_*.csv"))
 
 

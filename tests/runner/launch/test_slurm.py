@@ -349,7 +349,8 @@ def test_a_submitted_job_runs_its_snapshot_with_the_sites_options(
 ):
     inject()
     unbroken(2)
-    monkeypatch.setenv("SBATCH_EXPORT", "PYTHONPATH")  # like NONE, but the tests' modules need it
+    # Like NONE, but the job needs the tests' modules, and the same kernels as the unbroken run.
+    monkeypatch.setenv("SBATCH_EXPORT", "PYTHONPATH,ATEN_CPU_CAPABILITY")
     Path("conf/local/default.yaml").write_text(
         "# @package _global_\nlauncher:\n  partition: urgent\n"
     )
