@@ -30,8 +30,8 @@ from rich.progress import DownloadColumn, Progress
 if "instep" not in sys.modules:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "src" / "bootstrap.py"))["adopt"]()
 
-from instep.data.loaders.split_names import splits_of
 from instep.data.tokens.sources import INDEX, TOKENIZER, open_source
+from instep.loading.split_names import splits_of
 from instep.utils import files, signals
 from instep.utils.errors import Refused, first_line
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from instep import fit, load_config
-from instep.data.loaders.images import ShiftAndFlip, to_float
+from instep.loading.images import ShiftAndFlip, to_float
 
 from .own_data import as_pair
 from .work import LR, OWN_DATASETS, WEIGHT_DECAY, Clock, Ticking, Work, fashion, fashion_root

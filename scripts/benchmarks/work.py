@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, TensorDataset
 from instep import Schedule
 from instep.data import fashion_mnist
 from instep.data.image_folder import image_folder
-from instep.data.loaders.images import to_float
+from instep.loading.images import to_float
 from instep.models.cnn import CNN
 from instep.models.mlp import MLP
 from instep.models.torchvision_model import TorchvisionModel

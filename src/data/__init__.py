@@ -1,1 +1,1 @@
-"""Data sources: a module or a folder for each. loaders/ has the machinery that they share."""
+"""Data sources: a module or a folder for each. src/loading/ turns their samples into batches."""

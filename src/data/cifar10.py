@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from ..engine.data import Data
+from ..loading import splitting
+from ..loading.images import ShiftAndFlip, on_device
 from ..utils import files
 from ..utils.errors import RunFailed
 from ..utils.project import cache_folder
 from ..utils.rules import Count, Fraction, Index
-from .loaders import splitting
-from .loaders.images import ShiftAndFlip, on_device
 
 
 def cifar10(

@@ -11,15 +11,15 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from ..engine.data import Data, Split
+from ..loading import context, epochs, splitting, tensors
+from ..loading.identity.by_position import Positions
+from ..loading.identity.source import from_source
+from ..loading.indexed import IndexedSplit
+from ..loading.peeking import peek
+from ..loading.streams import StreamSplit
 from ..utils.errors import Refused
 from ..utils.metric_names import is_held_out, is_validation
 from ..utils.rules import Count, Fraction, Index
-from .identity.by_position import Positions
-from .identity.source import from_source
-from .loaders import context, epochs, splitting, tensors
-from .loaders.indexed import IndexedSplit
-from .loaders.peeking import peek
-from .loaders.streams import StreamSplit
 
 LEAST_CLASS_SIZE = 10  # on average, for a cut by class
 WHOLE_NUMBERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from ..engine.data import Data
+from ..loading import splitting
+from ..loading.images import Labelled, ShiftAndFlip, on_device
 from ..utils import files
 from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import say, warn
 from ..utils.project import cache_folder
 from ..utils.rules import Count, Fraction, Index
-from .loaders import splitting
-from .loaders.images import Labelled, ShiftAndFlip, on_device
 
 CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),

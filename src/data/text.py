@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..engine.data import Data
+from ..loading.identity.by_passage import Passages
+from ..loading.identity.source import from_source
+from ..loading.indexed import IndexedSplit
 from ..utils import files
 from ..utils.errors import Refused
 from ..utils.logging.console import warn
 from ..utils.project import cache_folder
 from ..utils.rules import Count, Fraction
-from .identity.by_passage import Passages
-from .identity.source import from_source
-from .loaders.indexed import IndexedSplit
 
 PADDING = -1  # a target that counts for nothing
 CHUNK = 2**22  # characters in memory at once

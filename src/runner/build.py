@@ -18,8 +18,6 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from ..data.datasets import from_datasets
-from ..data.loaders import context
-from ..data.loaders.overfit import one_batch
 from ..engine import attributes, lazy, phases, precision, recompute, weights
 from ..engine.callback import Callback, Callbacks
 from ..engine.config import TrainerConfig
@@ -34,6 +32,8 @@ from ..engine.state import State
 from ..engine.step import TrainStep
 from ..engine.stopping import Goal, Patience
 from ..engine.task import Task
+from ..loading import context
+from ..loading.overfit import one_batch
 from ..utils import checkpoint_file, distributed, seeding
 from ..utils.errors import Refused, first_few
 from ..utils.logging import wandb_calls

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..data import identity
-from ..data.identity.source import Match
-from ..data.loaders.peeking import peek
 from ..engine.data import Data
+from ..loading import identity
+from ..loading.identity.source import Match
+from ..loading.peeking import peek
 from ..utils import distributed
 from ..utils.errors import Refused
 from ..utils.logging.console import muted, say

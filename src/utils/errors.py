@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .project import SOURCE
+from .project import MACHINERY, SOURCE
 
 _ON_SHARDS = (
     "Under FSDP, a block's weights are whole only inside its own forward(). Elsewhere they are "
@@ -17,7 +17,6 @@ _ON_SHARDS = (
     "another."
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_MACHINERY = ("engine/", "runner/", "utils/", "api.py", "bootstrap.py", "eval.py", "train.py")
 
 
 class Refused(Exception):
@@ -89,7 +88,7 @@ def own_frames(stack: Iterable[traceback.FrameSummary], fallback: int = 3) -> st
 
 def _is_edited(file: Path) -> bool:
     if file.is_relative_to(SOURCE):
-        return not file.relative_to(SOURCE).as_posix().startswith(_MACHINERY)
+        return file.relative_to(SOURCE).parts[0].removesuffix(".py") not in MACHINERY
     libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib"))
     return not (any(map(file.is_relative_to, libraries)) or file.name.startswith("<frozen"))
 

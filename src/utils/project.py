@@ -14,7 +14,17 @@ PACKAGE = __name__.partition(".")[0]
 SOURCE = Path(__file__).resolve().parents[1]
 ROOT = SOURCE if (SOURCE / "conf").is_dir() else SOURCE.parent  # holds conf/ and slurm/
 # The parts of the package that run the user's code.
-MACHINERY = ("engine", "runner", "utils", "api", "bootstrap", "kept_code", "eval", "train")
+MACHINERY = (
+    "engine",
+    "loading",
+    "runner",
+    "utils",
+    "api",
+    "bootstrap",
+    "kept_code",
+    "eval",
+    "train",
+)
 
 
 def cache_folder(name: str) -> Path:

@@ -12,8 +12,8 @@ from torch.utils.data import default_collate
 
 from instep import Mean, Rows, Task, evaluate, fit, load_config
 from instep.data.datasets import from_datasets
-from instep.data.identity.by_position import Positions
-from instep.data.loaders import probes
+from instep.loading import probes
+from instep.loading.identity.by_position import Positions
 from tests import curve
 from tests.curve import Curve, Regress, train
 

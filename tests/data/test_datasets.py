@@ -22,8 +22,8 @@ from instep import (
     load_config,
 )
 from instep.data.datasets import from_datasets
-from instep.data.loaders import loading, splitting, tensors
-from instep.data.loaders.images import ShiftAndFlip
+from instep.loading import splitting, tensors, workers
+from instep.loading.images import ShiftAndFlip
 from tests import curve, kit
 from tests.helpers import CONF, assert_same_run, fit_tiny, read_notes, samples_by_step, summary
 
@@ -143,9 +143,9 @@ def test_every_kind_of_tensor_arrives_from_a_worker_as_it_was():
         "empty": torch.ones(0, 2),
         "bf16": torch.ones(3, dtype=torch.bfloat16),
         "channels last": torch.rand(2, 3, 4, 4).contiguous(memory_format=torch.channels_last),
-        "large": torch.rand(loading.INLINE_BYTES),
+        "large": torch.rand(workers.INLINE_BYTES),
     }
-    (got,) = loading.load([sent], [0], Plan(0, 1, 1), workers=1)
+    (got,) = workers.load([sent], [0], Plan(0, 1, 1), workers=1)
     torch.testing.assert_close(got, sent, rtol=0, atol=0, check_stride=True)
     assert got["large"].is_shared() and not got["small"].is_shared()
 

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from instep import Refused, Rows, evaluate, fit, load_config, load_run
-from instep.data.identity import by_position
+from instep.loading.identity import by_position
 from instep.utils import checkpoint_file
 from tests import ROOT, curve
 from tests.data import photos

@@ -11,8 +11,8 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from instep import Plan, Refused
 from instep.data.datasets import from_datasets
-from instep.data.loaders.indexed import IndexedSplit
-from instep.data.loaders.streams import StreamSplit
+from instep.loading.indexed import IndexedSplit
+from instep.loading.streams import StreamSplit
 from tests import curve, kit
 from tests.helpers import CONF, TRAIN
 

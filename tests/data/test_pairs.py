@@ -12,10 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep import Plan, Refused
-from instep.data import identity
-from instep.data.loaders import context, splitting
 from instep.data.pairs import chats, examples, pairs, tables
 from instep.data.pairs.rows import read
+from instep.loading import context, identity, splitting
 from tests import language
 from tests.language import END, template, turn
 

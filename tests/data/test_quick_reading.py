@@ -14,8 +14,8 @@ from hydra.utils import instantiate
 from torch.utils.data import Dataset, Subset
 
 from instep import Plan
-from instep.data.loaders.indexed import IndexedSplit
-from instep.data.loaders.loading import keeping_workers
+from instep.loading.indexed import IndexedSplit
+from instep.loading.workers import keeping_workers
 from instep.runner.config import hydra_private
 from tests import kit
 from tests.helpers import assert_same_run, fit_tiny, read_notes

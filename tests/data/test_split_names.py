@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from instep.data.image_folder.listing import _splits_by_folder
-from instep.data.loaders.split_names import splits_of
+from instep.loading.split_names import splits_of
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from PIL import Image
 
 from instep import Plan, Refused, evaluate
 from instep.data.image_folder import decoding, image_folder
-from instep.data.loaders import context
+from instep.loading import context
 from instep.utils.project import cache_folder
 from tests.data import photos
 

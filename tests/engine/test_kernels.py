@@ -5,8 +5,8 @@ import torch
 from torch.backends import cudnn
 
 from instep import evaluate, fit, load_config
-from instep.data.loaders import moving
 from instep.engine import kernels
+from instep.loading import moving
 from tests.helpers import fit_tiny
 
 GPU = torch.device("cuda", 0)

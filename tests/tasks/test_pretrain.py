@@ -19,9 +19,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep import Plan, Refused, evaluate, fit, load_config
-from instep.data.loaders import context
 from instep.data.tokens import tokens
 from instep.data.tokens.mixture import Mixture
+from instep.loading import context
 from instep.models.gpt import GPT
 from instep.runner.jobs.peaks import peak_flops
 from instep.tasks.pretrain import Pretrain

@@ -11,12 +11,12 @@ import numpy as np
 from pydantic import Field
 
 from ...engine.data import Data, Split
+from ...loading import context, splitting
+from ...loading.identity.by_name import Files
+from ...loading.indexed import IndexedSplit
 from ...utils.errors import Refused, did_you_mean, first_few
 from ...utils.logging.console import warn
 from ...utils.rules import Count, Fraction, Index
-from ..identity.by_name import Files
-from ..loaders import context, splitting
-from ..loaders.indexed import IndexedSplit
 from . import contrast
 from .decoding import ImageFiles
 from .label_table import from_table

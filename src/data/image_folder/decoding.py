@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ...loading.images import to_float
 from ...utils.errors import RunFailed
-from ..loaders.images import to_float
 
 UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 

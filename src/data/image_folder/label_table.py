@@ -6,10 +6,10 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
+from ...loading import context
+from ...loading.split_names import split_of
 from ...utils.errors import Refused
 from ...utils.logging.console import warn
-from ..loaders import context
-from ..loaders.split_names import split_of
 from .listing import Entry, images_under
 
 COLUMNS = {  # in order of preference

@@ -5,10 +5,10 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...loading import context
+from ...loading.split_names import SPLITS, splits_of
 from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
-from ..loaders import context
-from ..loaders.split_names import SPLITS, splits_of
 
 EXTENSIONS = (
     ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm",

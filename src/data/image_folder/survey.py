@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ...loading.probes import digest
 from ...utils import files
 from ...utils.errors import Refused, first_few
 from ...utils.project import cache_folder
-from ..loaders.probes import digest
 from . import decoding
 
 FACTS = np.dtype(

@@ -11,14 +11,14 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from ...engine.data import Data, Split
+from ...loading import context, splitting
+from ...loading.identity.by_hash import Hashes
+from ...loading.identity.by_position import Positions
+from ...loading.identity.source import Source
+from ...loading.indexed import IndexedSplit
 from ...utils.errors import Refused, first_line
 from ...utils.logging.console import warn
 from ...utils.rules import Count, Fraction
-from ..identity.by_hash import Hashes
-from ..identity.by_position import Positions
-from ..identity.source import Source
-from ..loaders import context, splitting
-from ..loaders.indexed import IndexedSplit
 from .chats import PLAIN_TEMPLATE
 from .examples import IGNORED, Examples, Rules
 from .folder import files_in

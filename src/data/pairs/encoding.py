@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ...loading.probes import digest
 from ...utils.errors import Refused
-from ..loaders.probes import digest
 from .chats import Chat
 from .rows import Row
 

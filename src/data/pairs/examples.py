@@ -13,10 +13,10 @@ import torch
 import transformers
 from torch.utils.data import Dataset
 
+from ...loading.cache import cached
+from ...loading.probes import digest
 from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
-from ..loaders.cache import cached
-from ..loaders.probes import digest
 from . import rows
 from .encoding import Encoded, encode, prompt_hashes, special_tokens
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...loading.split_names import matches
 from ...utils.errors import Refused
-from ..loaders.split_names import matches
 from . import layouts, tables
 from .layouts import ABOUT_A_ROW, AFTER_THE_PROMPT, plain
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from torch.utils.data import ConcatDataset
 
 from ...engine.data import Data, Split
+from ...loading import context as run
+from ...loading.indexed import IndexedSplit
+from ...loading.split_names import matches
 from ...utils.errors import Refused, did_you_mean, first_few
 from ...utils.rules import Count
-from ..loaders import context as run
-from ..loaders.indexed import IndexedSplit
-from ..loaders.split_names import matches
 from ..text import Windows
 from .mixture import MixedSplit, WeighedSplit, in_proportion
 from .sources import PARTS, Source, holds_tokens, open_source

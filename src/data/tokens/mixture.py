@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset
 
 from ...engine.data import Plan, Split
 from ...engine.permutation import permuted
-from ..loaders.indexed import IndexedSplit
+from ...loading.indexed import IndexedSplit
 
 
 class Mixture:

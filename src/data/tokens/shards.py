@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ...loading.cache import cached
 from ...utils.errors import Refused
-from ..loaders.cache import cached
 
 # llm.c's header has 256 numbers: a mark, a version and the number of tokens. By the first two:
 # the type of a token, and the size of the vocabulary.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ...loading.split_names import files_by_split, matches
 from ...utils import files
 from ...utils.errors import Refused
-from ..loaders.split_names import files_by_split, matches
 from .shards import Shard, Shards, surveys
 
 INDEX = "tokens.json"  # the script writes it, and it writes the tokenizer to TOKENIZER

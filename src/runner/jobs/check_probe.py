@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...data.loaders.tensors import TensorSplit
 from ...engine import loop
 from ...engine.checkpoints import Checkpoints
 from ...engine.data import Data
 from ...engine.stopping import StopSync
 from ...engine.task import Task
+from ...loading.tensors import TensorSplit
 from ...utils import distributed, seeding, signals
 from ...utils.logging.console import muted
 from ...utils.logging.logger import Loggers

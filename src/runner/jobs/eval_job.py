@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...data.identity import sharding
 from ...engine import kernels, precision
 from ...engine.data import Data, Plan, Split, is_sharded
 from ...engine.evaluation import Evaluator, Scores
 from ...engine.parallel.whole_weights import whole_weights
 from ...engine.skipped import Skipped
 from ...engine.task import Task
+from ...loading.identity import sharding
 from ...utils import activity, checkpoint_file, distributed, files, signals
 from ...utils.errors import Failure, Refused, RunFailed
 from ...utils.logging.console import console, open_log, say, short, warn

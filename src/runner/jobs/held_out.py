@@ -1,8 +1,8 @@
 """Which samples an evaluation scores. A training sample must never count as held out."""
 
-from ...data import identity
-from ...data.identity.source import Overlap
 from ...engine.data import Data, Split
+from ...loading import identity
+from ...loading.identity.source import Overlap
 from ...utils.errors import Refused
 from ...utils.logging.console import warn
 from ...utils.metric_names import is_held_out, is_test, is_validation

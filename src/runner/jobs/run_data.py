@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...data import identity
-from ...data.identity import sharding
-from ...data.identity.source import Match
-from ...data.loaders.peeking import peek
 from ...engine.data import Data, Split
+from ...loading import identity
+from ...loading.identity import sharding
+from ...loading.identity.source import Match
+from ...loading.peeking import peek
 from ...utils import activity, distributed
 from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn

@@ -9,13 +9,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ...data.loaders.loading import keeping_workers
 from ...engine import frozen_weights, kernels, loop, precision, weights
 from ...engine.checkpoints import Checkpoints, best, read_on_all_ranks
 from ...engine.data import Data, test_splits
 from ...engine.modes import eval_mode
 from ...engine.stopping import StopDecision, StopSync
 from ...engine.task import Task, has_export
+from ...loading.workers import keeping_workers
 from ...utils import activity, checkpoint_file, distributed, dtensors, signals
 from ...utils.errors import Failure, Interrupted, RunFailed
 from ...utils.logging.console import muted, say, short, warn

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import repeat
 
-from ...engine.data import Batch, Data, Plan, Split, size_of, validation_splits
+from ..engine.data import Batch, Data, Plan, Split, size_of, validation_splits
 
 
 class _FirstBatch(Split):

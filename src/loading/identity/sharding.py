@@ -15,9 +15,9 @@ from ...engine.data import Plan, Split
 from ...utils import activity, distributed, seeding
 from ...utils.errors import Refused
 from ...utils.logging.console import warn
-from ..loaders import probes
-from ..loaders.loading import LoadError, load
-from ..loaders.streams import StreamSplit
+from .. import probes
+from ..streams import StreamSplit
+from ..workers import LoadError, load
 
 FIRST_SAMPLES = 16
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
-from ...engine.data import Batch, Plan, Split, size_of
-from ...utils import activity, seeding, signals
-from ...utils.errors import RunFailed
+from ..engine.data import Batch, Plan, Split, size_of
+from ..utils import activity, seeding, signals
+from ..utils.errors import RunFailed
 from .generators import OwnGenerators
-from .loading import LoadError, load
 from .samples import BatchMaker, transformed
+from .workers import LoadError, load
 
 
 class StreamSplit(Split):

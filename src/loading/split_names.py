@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
-from ...utils.errors import Refused, first_few
+from ..utils.errors import Refused, first_few
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset, default_collate
 
-from ...engine.data import Batch, Plan, Split, size_of
-from ...utils import seeding
+from ..engine.data import Batch, Plan, Split, size_of
+from ..utils import seeding
 from .epochs import Epochs
 from .generators import OwnGenerators
-from .loading import LoadError, load, load_repeatedly
 from .quick_reading import QuickReader
 from .samples import BatchMaker, transformed
+from .workers import LoadError, load, load_repeatedly
 
 Part = tuple[int, Sequence[int]]  # a batch: its first sample's place in the run, and the indices
 HOW_TO_SKIP = "If a few samples cannot be read, data.skip_unreadable=N leaves up to N of them out."

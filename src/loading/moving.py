@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine import kernels
-from ...utils import activity
+from ..engine import kernels
+from ..utils import activity
 
 STEPS_AHEAD = 3
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine.data import Batch, Plan, Split
-from ...utils import seeding
-from ...utils.errors import Refused
+from ..engine.data import Batch, Plan, Split
+from ..utils import seeding
+from ..utils.errors import Refused
 
 SIZE_LIMIT = 8 * 2**30  # bytes of one split, on every rank's device
 CHUNK_ELEMENTS = 2**22  # prepared at once, so that a step costs few kernel launches

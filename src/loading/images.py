@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.data import Data
+from ..engine.data import Data
 from . import splitting
 from .tensors import TensorSplit
 

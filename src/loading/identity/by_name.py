@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...utils import seeding
-from ..loaders import probes
+from .. import probes
 from .source import MISSING, Match, Overlap, Select, Source, compressed, few
 
 SKETCHES = 128  # to know a resized or converted copy from other images with the same names

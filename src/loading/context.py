@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from ...engine.data import Plan
+from ..engine.data import Plan
 
 
 @dataclass(frozen=True)

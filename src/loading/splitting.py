@@ -4,8 +4,8 @@ import zlib
 
 import numpy as np
 
-from ...utils import seeding
-from ...utils.errors import Refused
+from ..utils import seeding
+from ..utils.errors import Refused
 from . import context
 
 

@@ -13,9 +13,9 @@ import numpy as np
 from torch.utils.data import Subset, TensorDataset
 
 from ...engine.data import LARGE_SET, Data, Split
-from ..loaders.indexed import IndexedSplit
-from ..loaders.streams import StreamSplit
-from ..loaders.tensors import TensorSplit
+from ..indexed import IndexedSplit
+from ..streams import StreamSplit
+from ..tensors import TensorSplit
 from .by_position import Positions, trained_digests
 from .source import MISSING, Match, Origin, Overlap, Source, from_source, packed, unpacked
 

@@ -15,8 +15,8 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from ...utils import seeding
-from ..loaders import probes
-from ..loaders.generators import OwnGenerators
+from .. import probes
+from ..generators import OwnGenerators
 from .source import Match, Overlap, Select, Source, few
 
 PROBES, LEAST_PROBES, PROBE_SECONDS = 256, 16, 2.0

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ...engine.data import Plan
-from ...utils import signals
-from ...utils.errors import as_failure, pack, unpack
-from ...utils.torch_private import shut_down_workers
+from ..engine.data import Plan
+from ..utils import signals
+from ..utils.errors import as_failure, pack, unpack
+from ..utils.torch_private import shut_down_workers
 from .moving import on_device
 
 INLINE_BYTES = 2**19  # a larger tensor travels faster through shared memory

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...utils import files
-from ...utils.project import cache_folder
+from ..utils import files
+from ..utils.project import cache_folder
 
 
 def cached(kind: str, paths: Sequence[Path], settings: Any, make: Callable[[], Any]) -> Any:

@@ -8,7 +8,7 @@ generator is seeded from then on. While none is in use, `__getitems__` can read 
 from collections.abc import Callable
 from typing import Any
 
-from ...utils import seeding, signals
+from ..utils import seeding, signals
 from . import probes
 from .generators import OwnGenerators
 from .samples import transformed

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from ...utils import seeding, walking
-from ...utils.errors import Refused
+from ..utils import seeding, walking
+from ..utils.errors import Refused
 from . import probes
 from .generators import OwnGenerators, parts_without_samples
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
 
-from ...engine.data import Plan
-from .loading import LoadError, load
+from ..engine.data import Plan
+from .workers import LoadError, load
 
 T = TypeVar("T")
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...engine.data import Batch, Incomplete, NoSamples
-from ...utils.errors import first_line
+from ..engine.data import Batch, Incomplete, NoSamples
+from ..utils.errors import first_line
 
 
 class BatchMaker:

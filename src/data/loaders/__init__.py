@@ -1,1 +1,0 @@
-"""What the data sources share: splits that serve batches, and cutting a dataset into splits."""

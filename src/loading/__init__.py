@@ -1,0 +1,1 @@
+"""How samples become batches: order, splits, seeds and workers, and the data's record."""
