@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts.new_project import PARTS
 from tests import ROOT
 from tests.helpers import scores_on, summary
 
@@ -101,19 +102,36 @@ def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, 
     assert " passed" in tests.ends().output
 
 
-def test_a_fork_takes_later_fixes_the_way_its_readme_says():
-    run(sys.executable, ROOT / SCRIPT, "lab", "fork")
-    loop = Path("fork/src/engine/loop.py")
-    loop.write_text("# My own line.\n" + loop.read_text())
-    run("git", "add", ".", cwd="fork")
+def test_a_fresh_clone_of_a_fork_merges_later_fixes_and_loses_none():
+    def commit():
+        run("git", "-c", "user.name=a", "-c", "user.email=", "commit", "-am", "Mine", cwd="clone")
 
-    for name in ("src", "conf", "scripts"):
-        shutil.copytree(ROOT / name, f"newer/{name}")
-    with Path("newer/src/engine/loop.py").open("a") as file:
-        file.write("# A later fix to instep.\n")
-    run(sys.executable, f"newer/{SCRIPT}", "lab", "fork/NEW_FOLDER")
-    for line in re.findall(r"(?m)^\$ (.*)", Path("fork/README.md").read_text()):
-        run("sh", "-c", line, cwd="fork")
-    assert loop.read_text().startswith("# My own line.") and loop.read_text().endswith(
-        "fix to lab.\n"
-    )
+    def update(fixed, status=0):
+        for file in fixed:
+            with Path("newer/src", file).open("a") as source:
+                source.write("# A later fix to instep.\n")
+        (line,) = re.findall(r"(?m)^\$ python (.*)", Path("clone/README.md").read_text())
+        words = line.replace("FOLDER", "../clone").split()
+        return run(sys.executable, *words, cwd="newer", status=status)
+
+    run(sys.executable, ROOT / SCRIPT, "lab", "fork", "--without", "gan")
+    run("git", "clone", "fork", "clone")
+    for part in PARTS:
+        copy = shutil.copytree if (ROOT / part).is_dir() else shutil.copy
+        copy(ROOT / part, Path("newer", part))
+    assert "already has this template" in update([])
+    loop = Path("clone/src/engine/loop.py")
+    loop.write_text("# My own line.\n" + loop.read_text())
+    Path("clone/src/models/mlp.py").unlink()
+    assert "not committed" in update([], status=2)
+    commit()
+
+    assert "CONFLICT (modify/delete)" in update(["engine/loop.py", "models/mlp.py"], status=1)
+    run("git", "rm", "src/models/mlp.py", cwd="clone")
+    commit()
+    update(["engine/loop.py"])
+    assert loop.read_text().startswith("# My own line.")
+    assert loop.read_text().count("# A later fix to lab.") == 2
+    assert not [*Path("clone").glob("src/models/mlp.py"), *Path("clone").glob("src/*/gan.py")]
+    other = run(sys.executable, ROOT / SCRIPT, "other", "clone", "--update", status=2)
+    assert "not made under the name other" in other

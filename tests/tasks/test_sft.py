@@ -131,7 +131,7 @@ def test_the_export_opens_and_gives_the_runs_scores_and_answers(model, lora):
 
     Path("sets").mkdir()
     language.write_lines("sets/train.jsonl", language.rows())
-    language.write_lines("sets/val.jsonl", language.rows(12))  # which it can learn by heart
+    language.write_lines("sets/val.jsonl", language.rows()[:12])  # which it can learn by heart
     run = train(model, *lora, "data.root=sets", "trainer.max_steps=40", "trainer.val_every=20")
     opened = AutoModelForCausalLM.from_pretrained(run.folder / "export").eval()
     Path("usual").touch()
