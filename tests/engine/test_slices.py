@@ -150,11 +150,6 @@ class CachesActivations(kit.Scripted):
         self.outputs = {}
         model[0].register_forward_hook(lambda *call: self.outputs.update(first=call[2].detach()))
 
-    def loss(self, batch):
-        if self.training:
-            self.inputs = batch[0] * 2
-        return super().loss(batch)
-
     def after_step(self):
         self.model[0].bias.mul_(0.99)
 

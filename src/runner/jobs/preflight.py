@@ -39,10 +39,7 @@ def tried(config: Config, make: Callable[[], Components]) -> Components:
         trial.look_for_state(splits)
         trial.check_monitors(_monitors(config, built), built.validator.splits)
         found, left_a_trace = vars(trial.evaluator), trial.left_a_trace()
-        # Slices must know the caches of training too. Looking for those leaves a trace.
-        modes = [False, True] if built.plan.slices else [False] * left_a_trace
-        caches = {name for mode in modes if splits for name in trial.find_caches(splits, mode)}
-        left_a_trace = left_a_trace or (bool(modes) and trial.left_a_trace())
+        caches = trial.find_caches(splits) if left_a_trace and splits else set()
     if left_a_trace:
         del built, trial
         gc.collect()  # two models may not fit
@@ -86,24 +83,17 @@ class Trial:
         changed = bool(self.untouched.changes()) or self._marks() != self.marks
         return bool(distributed.all_reduce_max([changed])[0])
 
-    def find_caches(self, splits: Mapping[str, Split], in_training: bool) -> set[str]:
+    def find_caches(self, splits: Mapping[str, Split]) -> set[str]:
         """The attributes that the same batch fills again with the same values: activations."""
 
         def filled_anew() -> set[str]:
             split = next(iter(splits.values()))
-            try_batch = self._losses_of_one_batch if in_training else self._evaluate_one_batch
-            try_batch(split)
+            self._evaluate_one_batch(split)
             before = Snapshot.of(self.task, remember=copy_unless_large)
-            try_batch(split)
+            self._evaluate_one_batch(split)
             return {c.name for c in before.replaced()} - {c.name for c in before.changes()}
 
         return distributed.on_rank_zero("trying a validation batch", filled_anew)
-
-    def _losses_of_one_batch(self, split: Split) -> None:
-        seeding.seed_all("trial", device=self.plan.device)
-        with suppress(Exception), distributed.alone():  # a validation batch may not suit the loss
-            _, batch = next(iter(split.eval_batches(self.plan)))
-            self.task.loss(what_is_left(batch))
 
     def _evaluate_one_batch(self, split: Split) -> Metrics:
         for size, batch in split.eval_batches(self.plan):
