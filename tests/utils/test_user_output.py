@@ -28,7 +28,7 @@ class Talks(Regress):
             log.info("logged on %d", kit.rank())
             log.debug("too detailed")
             logging.getLogger("matplotlib.font_manager").info("too detailed")
-            print("10%\r50%", end="", file=sys.stderr)
+            print("begun\rhalfway", end="", file=sys.stderr)
             print(f"\r100% WANDB_API_KEY={KEY}", file=sys.stderr)
 
     def score(self, rows):
@@ -48,7 +48,7 @@ def test_every_ranks_lines_reach_the_terminal_and_the_log_once(start):
             assert shown.count(text) == lines.count(origin + text) == 1
         assert f"{origin}100% WANDB_API_KEY=REDACTED" in lines
     assert lines.count("scored") == 2 and len([line for line in lines if "Finished" in line]) == 1
-    assert "too detailed" not in shown and not any("50%" in line for line in lines)
+    assert "too detailed" not in shown and not any("halfway" in line for line in lines)
 
 
 def test_a_callers_own_logging_is_used_and_left_as_it_was(capsys):
