@@ -15,7 +15,7 @@ from instep import Refused
 
 from .hf_export import ACCESS, merged
 
-IN_A_REPOSITORY = ("revision", "subfolder")
+WHERE = (*ACCESS, "revision", "subfolder")  # the options that lead to a model's files
 
 
 def load(
@@ -63,7 +63,7 @@ def load(
 
 def _named(name: str, options: dict[str, Any], dtype: torch.dtype, with_weights: bool) -> Any:
     """If `name` is an adapter, such as an earlier run's export, it is merged into its base."""
-    where = _only(options, *ACCESS, *IN_A_REPOSITORY)
+    where = _only(options, *WHERE)
     where.pop("trust_remote_code", None)
     if (adapter := find_adapter_config_file(name, **where)) is None:
         return _base(name, options, dtype, with_weights)
@@ -87,7 +87,7 @@ def _base(name: str, options: dict[str, Any], dtype: torch.dtype, with_weights: 
         config = transformers.AutoConfig.from_pretrained(name, **options, dtype=dtype)
         model = kind.from_config(config, dtype=dtype, **_only(options, "trust_remote_code"))
         with suppress(OSError):  # not every model has one
-            where = _only(options, *ACCESS, *IN_A_REPOSITORY)
+            where = _only(options, *WHERE)
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **where)
         return model
     # The hub's cache has a lock for each file, so one rank downloads, and the others wait.
@@ -115,7 +115,7 @@ def _check_causal(name: str, model: Any) -> None:
 def _check_tokens(name: str, options: dict[str, Any], size: int, tokenizer: str | None) -> None:
     """nanoGPT's files come without their tokenizer, so there only its size can be compared."""
     load_tokenizer = transformers.AutoTokenizer.from_pretrained
-    own = load_tokenizer(name, **_only(options, *ACCESS, *IN_A_REPOSITORY)).get_vocab()
+    own = load_tokenizer(name, **_only(options, *WHERE)).get_vocab()
     theirs = load_tokenizer(tokenizer) if tokenizer and Path(tokenizer).is_dir() else None
     if not (own == theirs.get_vocab() if theirs else max(own.values()) + 1 == size):
         raise Refused(

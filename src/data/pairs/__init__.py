@@ -51,10 +51,9 @@ def pairs(
     else:
         rules = Rules(limit, too_long, tuple(ignore or ()), as_older_run=False)
     files = files_in(Path(root), ignore or (), is_older)
-    sets = {name: Examples(paths, loaded, rules) for name, paths in files.items()}
-
-    if "train" not in sets and trained_on is None:
+    if not files or ("train" not in files and trained_on is None):
         raise Refused(f"{root} has no train.jsonl, train.csv or train.parquet. Name one file.")
+    sets = {name: Examples(paths, loaded, rules) for name, paths in files.items()}
 
     # A split that has no file is cut from the training rows.
     has_test = "test" in sets or (is_older and "val" in sets)

@@ -28,8 +28,6 @@ def files_in(root: Path, ignore: Collection[str], is_older: bool) -> dict[str, l
     for path in (path for paths in found.values() for path in paths):
         if (twin := stems.setdefault(path.with_suffix(""), path)) != path:
             raise Refused(f"{root} has both {twin.name} and {path.name}. Keep one.")
-    if not found:
-        raise Refused(f"{root} has no train.jsonl, train.csv or train.parquet. Name one file.")
     return found
 
 

@@ -39,7 +39,8 @@ def read(path: Path, ignore: Collection[str] = ()) -> Iterator[Row]:
     """`ignore` names the columns to leave out, and the keys of a turn, as in messages.name."""
     # If one pair has these, all become chats. Or the model would learn two forms of a prompt.
     of_chats = {name for name in ("system", "tools") if not matches(name, ignore)}
-    has_them = any(of_chats & set(map(plain, cells)) for _, cells in tables.read(path))
+    columns = (set(map(plain, cells)) for _, cells in tables.read(path))
+    has_them = bool(of_chats) and any(of_chats & each for each in columns)
     for where, given in tables.read(path):
         cells = {name: value for name, value in given.items() if plain(name) not in ignore}
         try:
