@@ -10,6 +10,7 @@ trainer:
 
 launcher:
   kind: local
+  restarts: 0
 
 logger:
   kind: none

@@ -1,5 +1,6 @@
 # Later entries win. early_stop is absent on purpose: that is what lets +early_stop=loss work.
 defaults:
+  - extras  # the keys that the folders in src/extras/ add
   - _self_
   - data: sample
   - model: cnn
@@ -36,7 +37,6 @@ checkpoint:
   mode: null        # min or max; null: early stopping's, or min. A name such as val/r2 needs it
   every: null       # also save every so many steps
   interval: 5m      # also save when this much time has passed
-  save_frozen: true # false: leave out frozen weights that building the model gives anyway
 
 launcher:
   restarts: 0  # how often a job that died or hung starts again by itself, from its last checkpoint

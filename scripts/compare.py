@@ -9,7 +9,7 @@ from pathlib import Path
 
 runpy.run_path(str(Path(__file__).resolve().parents[1] / "src" / "bootstrap.py"))["adopt"]()
 
-from instep.runner.report.comparison import compare
+from instep import extras
 from instep.utils.errors import Refused
 
 
@@ -20,7 +20,8 @@ def main() -> None:
     arguments = parser.parse_args()
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
     try:
-        print(compare(arguments.runs, arguments.out, width))
+        comparison = extras.load("sweeps", "compare.py", "comparison")
+        print(comparison.compare(arguments.runs, arguments.out, width))
     except (Refused, OSError) as error:
         parser.exit(2, f"Error: {error}\n")
     print(f"\nThe curves are in {arguments.out}")

@@ -32,6 +32,7 @@ if "instep" not in sys.modules:
 
 from instep.data.tokens.sources import INDEX, TOKENIZER, open_source
 from instep.loading.split_names import splits_of
+from instep.loading.tables import parquet_file
 from instep.utils import files, signals
 from instep.utils.errors import Refused, first_line
 
@@ -123,15 +124,6 @@ def pieces_of(path: Path, shard_bytes: int) -> list[Piece]:
         return [Piece(path, 0, size, row_group) for row_group, size in enumerate(sizes)]
     size = path.stat().st_size
     return [Piece(path, n, min(shard_bytes, size - n)) for n in range(0, size, shard_bytes)]
-
-
-def parquet_file(path: Path) -> Any:
-    import pyarrow.parquet
-
-    try:
-        return pyarrow.parquet.ParquetFile(path)
-    except pyarrow.ArrowException as error:
-        raise Refused(f"{path} cannot be read as Parquet: {error}") from None
 
 
 def lines_of(piece: Piece) -> Iterator[tuple[int, str]]:

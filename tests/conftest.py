@@ -15,6 +15,13 @@ from instep.utils.files import one_at_a_time
 from tests import ROOT
 from tests.helpers import PATIENCE, TINY, TRAIN, Command
 
+# The tests of an extra that has been deleted.
+collect_ignore = [
+    path
+    for path in ROOT.glob("tests/extras/*/")
+    if not (ROOT / "src/extras" / path.name / "__init__.py").exists()
+]
+
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from instep import fit, load_config
+from instep import extras, fit, load_config
 from tests import ROOT, warm
 
 CONF = ROOT / "tests" / "conf"
@@ -223,3 +223,21 @@ def behind_a_mount(command):
     if subprocess.run(["sh", "-c", "unshare --mount true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")
     return ["unshare", "--mount", "sh", "-c", f'{command} && exec "$@"', "sh"]
+
+
+def needs(*names):
+    """A mark for a test of one extra that uses another too."""
+    return pytest.mark.skipif(not set(names) <= set(extras.present()), reason=f"needs {names}")
+
+
+def can_use(overrides):
+    """False if one of them needs an extra that this project has left out."""
+    return usable(*overrides) == list(overrides)
+
+
+def usable(*overrides):
+    def extra_of(override):
+        key = extras.KEYS.get(override.partition("=")[0])
+        return key.extra if key else extras.OPTIONS.get(override)
+
+    return [each for each in overrides if extra_of(each) in (None, *extras.present())]

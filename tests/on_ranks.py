@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 from instep import Refused, RunFailed, fit, load_config
-from instep.runner.launch import imports
+from instep.runner.launch import process
 from instep.runner.report import curves
 from tests import ROOT
 
-with imports.heavy():
+with process.heavy_import():
     import torch._dynamo  # noqa: F401  (every rank would import it)
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 

@@ -1,6 +1,7 @@
 # @package _global_
 # A short Fashion-MNIST recipe for one GPU. docs/examples.md has its aim.
 defaults:
+  - optional /cuda_graph: auto
   - override /data: fashion_mnist
   - override /model: deep_cnn
   - override /schedule: linear
@@ -24,6 +25,5 @@ schedule:
   warmup_steps: 500
 
 trainer:
-  cuda_graph: auto
   max_epochs: 22
   val_every: 100000  # only at the end: the last weights are the best

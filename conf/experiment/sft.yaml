@@ -1,6 +1,7 @@
 # @package _global_
 # Fine-tunes a Hugging Face model with LoRA: add model.name=NAME data.root=FILE.
 defaults:
+  - optional /frozen_weights: left_out
   - override /task: sft
   - override /model: hf
   - override /data: pairs
@@ -14,6 +15,3 @@ trainer:
   max_epochs: 3
   clip_norm: 1.0
   log_every: 10
-
-checkpoint:
-  save_frozen: false

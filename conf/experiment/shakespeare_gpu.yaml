@@ -1,6 +1,7 @@
 # @package _global_
 # nanoGPT's larger character recipe, with 10.6 million parameters: add data.root=FILE.
 defaults:
+  - optional /cuda_graph: auto
   - shakespeare
   - _self_
 
@@ -18,6 +19,5 @@ optimizer:
   lr: 1e-3
 
 trainer:
-  cuda_graph: auto
   max_steps: 5000
   val_every: 250

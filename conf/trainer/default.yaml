@@ -4,9 +4,6 @@ gpus: auto    # ranks on each node, at most 16 on a CPU; auto: every visible GPU
 nodes: auto   # auto: the job's nodes, or one
 device: auto  # cuda or cpu; auto: the CPU only where there is no GPU at all
 
-strategy: ddp      # fsdp shards the weights and the optimizer, for models that outgrow one GPU
-shard_ranks: null  # under fsdp: how many ranks share one copy, such as a node's 8; null: all
-
 max_epochs: 20   # an epoch drops its last, incomplete batch
 max_steps: null  # replaces max_epochs
 max_tokens: null # replaces max_epochs, unless max_steps is set; such as 2e9, for data=tokens
@@ -16,13 +13,8 @@ log_every: 50    # steps; a logged value is the mean since the line before
 
 precision: auto   # fp32, bf16, or fp16 with loss scaling; auto: bf16 on GPUs that have it
 accumulate: 1     # splits each batch into this many passes; the batch does not grow
-slices: null      # cut each batch into this many, for the same bits on up to that many ranks
 clip_norm: null   # the largest norm of a phase's gradient
 compile: false    # torch.compile each phase's loss
-recompute: false  # activation checkpointing: less memory, for a third more arithmetic
-cuda_graph: false # true replays the step as one graph, and freezes its Python; auto: on one GPU
-
-skip_nonfinite: 0  # how many steps with a NaN or infinite loss or gradient the whole run may skip
 
 deterministic: false           # the same bits on a GPU too, at some cost in speed
 sync_batchnorm: false          # BatchNorm over all ranks' samples; GPUs only
@@ -32,4 +24,3 @@ timeout: 10m                   # how long ranks wait for one another; at start-u
 
 eval_samples: null  # for debugging: evaluate only the first so many samples, even if of one class
 overfit: false      # train and validate on one batch, as debug=overfit does
-profile: false      # write a profiler trace and time the wait for data, as debug=profile does

@@ -15,8 +15,8 @@ from ..loading import context, epochs, splitting, tensors
 from ..loading.identity.by_position import Positions
 from ..loading.identity.source import from_source
 from ..loading.indexed import IndexedSplit
-from ..loading.peeking import peek
 from ..loading.streams import StreamSplit
+from ..loading.workers import peek
 from ..utils.errors import Refused
 from ..utils.metric_names import is_held_out, is_validation
 from ..utils.rules import Count, Fraction, Index

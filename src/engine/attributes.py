@@ -10,10 +10,10 @@ from typing import Any
 from ..utils import distributed, torch_private
 from ..utils.errors import first_few
 from ..utils.logging.console import warn
+from ..utils.objects import patches
+from ..utils.objects.patches import Patch, is_iterator
+from ..utils.objects.snapshot import Change, Snapshot, copy_unless_large
 from ..utils.project import is_own
-from . import patches
-from .patches import Patch, is_iterator
-from .snapshot import Change, Snapshot, copy_unless_large
 from .task import Task
 
 

@@ -8,9 +8,8 @@ from torch import Tensor
 from ..utils import activity, seeding
 from ..utils.logging.media import Media
 from .evaluation import numbers_and_media
+from .learner import Learner
 from .modes import eval_mode
-from .parallel.whole_weights import whole_weights
-from .step import TrainStep
 from .task import Task
 
 
@@ -20,8 +19,8 @@ class Callback:
     def on_step(self, task: Task, step: int) -> Mapping[str, float | Tensor | Media] | None:
         """Runs on every rank after each `every`-th step, in eval mode and without gradients.
 
-        What it returns on rank 0 is logged as `NAME/KEY`. It is never a part of the CUDA graph, so
-        it may read values back from the GPU. What it changes in its attributes is saved.
+        What it returns on rank 0 is logged as `NAME/KEY`. It may read values back from the GPU.
+        What it changes in its attributes is saved.
         """
         raise NotImplementedError(f"{type(self).__name__} needs an on_step(task, step) method.")
 
@@ -35,22 +34,21 @@ class Callbacks:
     def is_due(self, step: int) -> bool:
         return any(step % every == 0 for _, every in self.configured.values())
 
-    def run(self, train_step: TrainStep, step: int) -> tuple[dict[str, float], dict[str, Media]]:
+    def run(self, learner: Learner, step: int) -> tuple[dict[str, float], dict[str, Media]]:
         """Runs those that are due, and returns their numbers and their media."""
-        task, plan = train_step.task, train_step.plan
+        task, plan = learner.task, learner.plan
         numbers: dict[str, float] = {}
         media: dict[str, Media] = {}
         for name, (callback, every) in self.configured.items():
             if step % every == 0:
                 # The same draws on every rank, and in a resumed run.
                 seeding.seed_all("callback", plan.seed, step, name, device=plan.device)
-                watched = train_step.between_steps(f"the callback {name}")
-                whole = whole_weights(task, with_gradients=True)
-                with watched, activity.timed("callbacks"), whole, eval_mode(task):
+                whole = learner.strategy.whole_weights(task, with_gradients=True)
+                with activity.timed("callbacks"), whole, eval_mode(task):
                     returned = callback.on_step(task, step)
                 own_numbers, own_media = numbers_and_media(returned, name, f"The callback {name}")
                 numbers |= own_numbers
                 media |= own_media
         # A callback may change the weights, as pruning does. The ranks must not drift apart.
-        train_step.strategy.broadcast_weights()
+        learner.strategy.replicas.broadcast()
         return numbers, media

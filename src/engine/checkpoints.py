@@ -1,26 +1,24 @@
-"""Barrier-guarded checkpoints: rank 0 writes, and no rank goes on until it can open the file.
+"""Barrier-guarded checkpoints: rank 0 writes, and no rank goes on until it can open the file."""
 
-Under FSDP, all ranks first write their shards, and rank 0's file lists them.
-"""
-
-import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..utils import activity, checkpoint_file, distributed, dtensors, files
+from ..utils import activity, checkpoint_file, distributed, files
 from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import warn
-from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, OWN_SHARDS, PREVIOUS, SHARDS, RunFolder
-from . import frozen_weights
+from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, PREVIOUS, RunFolder
 from .config import CheckpointConfig
+from .learner import Learner
 from .state import State
-from .step import TrainStep
 from .task import Task
 
 VISIBLE_SECONDS = 90  # NFS may remember an old name for a minute
+# Every rank calls it with a checkpoint's content and the task. It may put a part somewhere else,
+# and returns what is left for the file.
+Store = Callable[[dict[str, Any], Task], dict[str, Any]]
 
 
 def step_file(step: int) -> str:
@@ -34,32 +32,30 @@ class Checkpoints:
         run: RunFolder,
         description: Mapping[str, Any],  # the config and the data, which every checkpoint holds
         timeout: float,
-        as_built: Mapping[str, str] | None = None,  # for checkpoint.save_frozen=false
+        stores: Sequence[Store] = (),
     ) -> None:
         self.config, self.run, self.folder = config, run, run.checkpoints
-        self.description, self.timeout, self.as_built = description, timeout, as_built
+        self.description, self.timeout, self.stores = description, timeout, stores
         self.own_steps: set[int] = set()  # whose step files this run wrote, and so may delete
-        self.shard_folders: dict[tuple[str, bytes], set[str]] = {}  # by a file's name and seal
+        self.listed_shards: dict[tuple[str, bytes], set[str]] = {}  # what `tidy` has read so far
 
     def is_due(self, step: int) -> bool:
         return _falls_on(step, self.config.every) or _falls_on(step, self.config.keep_every)
 
-    def save(self, state: State, train_step: TrainStep) -> None:
+    def save(self, state: State, learner: Learner) -> None:
         """Every rank calls this."""
         if _falls_on(state.step, self.config.keep_every) and state.step not in state.permanent:
             state.permanent.append(state.step)
         with activity.timed("saving"):
             self.own_steps |= set(state.kept)
             state.kept = distributed.on_rank_zero("saving", lambda: self._still_there(state))
-            # A collective: the training metrics that are not logged yet lie on all ranks.
-            window = train_step.metrics.all_gather_sums()
-            content = {**self.description, **state.state_dict(), **train_step.state_dict()}
-            content["window"] = window
+            content = {**self.description, **state.state_dict(), **learner.state_dict()}
             content["own_steps"] = sorted(self.own_steps)  # in case of a kill before `tidy`
-            if dtensors.in_module(train_step.task):
-                content = self._write_shards(content, train_step.task)
+            with self._explaining_failure(state.step):
+                for store in self.stores:
+                    content = store(content, learner.task)
             seal = distributed.on_rank_zero(
-                "saving a checkpoint", lambda: self._write(content, state, train_step.task)
+                "saving a checkpoint", lambda: self._write(content, state)
             )
             self.own_steps = set(state.kept)
             # The seal tells the new file from the one before, which had the same name.
@@ -87,18 +83,8 @@ class Checkpoints:
             state.keep_best_of({*kept, state.step})
         return state.kept
 
-    def _write_shards(self, content: dict[str, Any], task: Task) -> dict[str, Any]:
-        from ..utils import shard_files  # a slow import
-
-        if self.as_built:
-            content = frozen_weights.leave_out(content, task, self.as_built)
-        with self._explaining_failure(content["step"]):
-            return shard_files.write(self.folder, content)
-
-    def _write(self, content: dict[str, Any], state: State, task: Task) -> bytes:
+    def _write(self, content: dict[str, Any], state: State) -> bytes:
         last = self.folder / LAST
-        if self.as_built and SHARDS not in content:
-            content = frozen_weights.leave_out(content, task, self.as_built)
         with self._explaining_failure(state.step):
             self.folder.mkdir(exist_ok=True)
             # The file is written once, under a temporary name. Its other names are hard links.
@@ -138,24 +124,7 @@ class Checkpoints:
             meant = files.TEMPORARY.fullmatch(path.name)
             if meant and OWN_CHECKPOINT.fullmatch(meant[1]):
                 path.unlink()
-        if (self.folder / SHARDS).is_dir():
-            with suppress(OSError):  # if a file cannot be read just now, all shards stay
-                self._remove_unlisted_shards()
-
-    def _remove_unlisted_shards(self) -> None:
-        """The user's own copies of a checkpoint keep its shards too, and so do damaged files."""
-        known, self.shard_folders = self.shard_folders, {}
-        for path in filter(Path.is_file, self.folder.iterdir()):
-            key = path.name, checkpoint_file.seal_of(path)
-            if key not in known:
-                known[key] = set()
-                with suppress(Refused):  # no checkpoint
-                    known[key] = {shard.parent.name for shard in checkpoint_file.shards_of(path)}
-            self.shard_folders[key] = known[key]
-        listed = set().union(*self.shard_folders.values())
-        for folder in (self.folder / SHARDS).iterdir():
-            if folder.name not in listed and OWN_SHARDS.fullmatch(folder.name):
-                shutil.rmtree(folder)
+        checkpoint_file.remove_unlisted_shards(self.folder, self.listed_shards)
 
 
 def _falls_on(step: int, every: int | None) -> bool:
@@ -184,7 +153,7 @@ def save_barrier(path: Path, seal: bytes, timeout: float) -> list[int]:
 
     def is_visible() -> bool:
         with suppress(OSError):
-            return checkpoint_file.seal_of(path) == seal and _sees_shards(path)
+            return checkpoint_file.seal_of(path) == seal and checkpoint_file.has_its_shards(path)
         return False
 
     with activity.slow("waiting for the file system"):
@@ -194,12 +163,6 @@ def save_barrier(path: Path, seal: bytes, timeout: float) -> list[int]:
             time.sleep(0.02)
     answers = distributed.all_gather_object(seen)
     return [rank for rank, has_seen in enumerate(answers) if not has_seen]
-
-
-def _sees_shards(path: Path) -> bool:
-    files.refresh(path.parent / SHARDS)
-    shards = checkpoint_file.shards_of(path)
-    return not shards or set(shards) <= set(shards[0].parent.iterdir())
 
 
 def read_on_all_ranks(path: Path, timeout: float) -> dict[str, Any]:

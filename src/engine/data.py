@@ -11,7 +11,7 @@ import torch
 
 from ..utils import seeding
 from ..utils.metric_names import is_test, is_validation
-from .permutation import permuted
+from ..utils.permutation import permuted
 
 LARGE_SET = 10_000_000  # samples. Stored runs depend on this number
 
@@ -58,21 +58,21 @@ class Plan:
     world_size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     skip_unreadable: int = 0  # above 0, a sample that raises an error is left out and reported
-    slices: int | None = None  # a fixed number of parts, in place of world_size times accumulate
+    pieces: int | None = None  # of a global batch; None: world_size times accumulate
     shuffles_large_sets: bool = False  # as an array, like small ones: for runs that began so
 
-    def own_slices(self) -> range:
-        """The numbers of this rank's parts of a global batch."""
-        parts, ranks = self._parts(), self.world_size
-        return range(parts * self.rank // ranks, parts * (self.rank + 1) // ranks)
+    def own_pieces(self) -> range:
+        """The numbers of this rank's pieces of a global batch."""
+        pieces, ranks = self._pieces(), self.world_size
+        return range(pieces * self.rank // ranks, pieces * (self.rank + 1) // ranks)
 
-    def _parts(self) -> int:
-        return self.slices or self.world_size * self.accumulate
+    def _pieces(self) -> int:
+        return self.pieces or self.world_size * self.accumulate
 
     def shares(self) -> list[slice]:
-        """This rank's parts of a global batch, one for each accumulation or slice."""
-        size, parts = self.batch_size, self._parts()
-        return [slice(size * i // parts, size * (i + 1) // parts) for i in self.own_slices()]
+        """Where this rank's pieces lie in a global batch."""
+        size, pieces = self.batch_size, self._pieces()
+        return [slice(size * i // pieces, size * (i + 1) // pieces) for i in self.own_pieces()]
 
     def train_indices(
         self, size: int, start: int, weights: np.ndarray | None = None

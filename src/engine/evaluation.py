@@ -1,7 +1,8 @@
 """Synced evaluation: every sample counts once, and every rank gets the same numbers."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,17 +19,16 @@ from ..utils.metrics import (
     Metrics,
     Rows,
     Sum,
-    accumulator,
     samples_in_batch,
 )
+from ..utils.objects.snapshot import Snapshot, copy_unless_large
 from . import metric_objects, rows, weights
 from .attributes import Attributes
-from .data import Incomplete, Plan, Split, is_sharded
+from .data import Batch, Incomplete, Plan, Split, is_sharded
+from .ddp import DDP
 from .modes import eval_mode
-from .parallel.whole_weights import whole_weights
 from .precision import autocast
 from .rows import Column, Piece
-from .snapshot import Snapshot, copy_unless_large
 from .task import Outputs, Task
 
 FETCH_EVERY = 64  # batches, so that their small tensors do not pile up on the device
@@ -88,7 +88,7 @@ def _never() -> bool:
 class _Share:
     """What one rank has measured of a split."""
 
-    sums: MetricAccumulator
+    sums: MetricAccumulator = field(default_factory=MetricAccumulator)
     pieces: list[Piece] = field(default_factory=list)
     samples: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -99,6 +99,7 @@ class _Share:
 class Evaluator:
     plan: Plan
     dtype: torch.dtype
+    strategy: DDP
     # For a task whose `evaluate` keeps state, such as a metric object. It must see every batch.
     on_rank_zero: bool = False
     has_warned: bool = False
@@ -127,10 +128,10 @@ class Evaluator:
         self, task: Task, split: Split, name: str, wants_stop: Callable[[], bool] = _never
     ) -> Scores | None:
         """Scores `split`, or returns None if any rank was asked to stop before it was through."""
-        with whole_weights(task), eval_mode(task):
+        with self.strategy.whole_weights(task), eval_mode(task):
             if self.plan.world_size == 1 or self.on_rank_zero:
                 whole = replace(self.plan, world_size=1)
-                share = _Share(accumulator(exact=bool(whole.slices)))
+                share = _Share()
                 if self.plan.rank == 0:
                     share = self._evaluate_batches(task, split, name, whole, wants_stop)
             else:
@@ -153,7 +154,9 @@ class Evaluator:
             def score() -> dict[str, float] | None:
                 seeding.seed_all("score", self.plan.seed, device=self.plan.device)
                 with suppress(signals.CutShort), signals.leaving_if_stuck(signals.EVALUATION):
-                    numbers, own_media = numbers_and_media(task.score(columns), name, "score()")
+                    with distributed.as_one_process():
+                        returned = task.score(columns)
+                    numbers, own_media = numbers_and_media(returned, name, "score()")
                     media.update(own_media)
                     count = f"{name}/samples"  # unless the task uses that name itself
                     is_free = count not in metrics and count not in media
@@ -200,7 +203,7 @@ class Evaluator:
         self, task: Task, split: Split, name: str, plan: Plan, wants_stop: Callable[[], bool]
     ) -> _Share:
         """The ranks have different numbers of batches, so this loop holds no collective."""
-        share, row_bytes = _Share(accumulator(exact=bool(plan.slices)), stopped=True), 0
+        share, row_bytes = _Share(stopped=True), 0
         whole = split.size and min(split.size, plan.eval_samples or split.size)
         stuck = signals.leaving_if_stuck(signals.EVALUATION)
         with distributed.alone(), suppress(signals.CutShort), stuck:
@@ -218,9 +221,7 @@ class Evaluator:
 
                 number = turn * plan.world_size + plan.rank  # the batch's place in the whole split
                 seeding.seed_all("evaluate", plan.seed, number, device=plan.device)
-                with autocast(plan.device, self.dtype), samples_in_batch(size):
-                    outputs = task.evaluate(batch)
-                share.sums.add(number, sort_outputs(outputs, piece))
+                share.sums.add(number, self.evaluate_batch(task, batch, piece))
                 if (turn + 1) % FETCH_EVERY == 0:
                     share.sums.fetch()
 
@@ -230,9 +231,16 @@ class Evaluator:
             share.stopped = False
         return share
 
+    def evaluate_batch(self, task: Task, batch: Batch, piece: Piece) -> Metrics:
+        """Adds the batch's `Rows` to `piece`, and returns the rest."""
+        # torchmetrics would wait for the other ranks, which are at other batches, or at none.
+        hides_ranks = "torchmetrics" in sys.modules or activity.current.alone or self.on_rank_zero
+        hiding = distributed.as_one_process() if hides_ranks else nullcontext()
+        with hiding, autocast(self.plan.device, self.dtype), samples_in_batch(sum(piece.kept)):
+            return _sort_outputs(task.evaluate(batch), piece)
 
-def sort_outputs(outputs: Outputs, piece: Piece) -> Metrics:
-    """Adds a batch's `Rows` to `piece`, and returns the rest."""
+
+def _sort_outputs(outputs: Outputs, piece: Piece) -> Metrics:
     metrics: Metrics = {}
     for key, output in outputs.items():
         if isinstance(output, Rows):

@@ -16,17 +16,9 @@ _shapes: set[torch.Size] = set()  # global, as cudnn.benchmark is
 
 
 @contextmanager
-def chosen(device: torch.device, deterministic: bool, has_slices: bool = False) -> Iterator[None]:
+def chosen(device: torch.device, deterministic: bool) -> Iterator[None]:
     """Afterwards, a notebook has its own settings back."""
     with ExitStack() as undo:
-        if has_slices:
-            # The number of threads changes the last bits on a CPU.
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
-            # Filling every new tensor is slow, and only helps code that reads from torch.empty.
-            undo.callback(_fill_new_tensors, torch.utils.deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
-            _fill_new_tensors(deterministic)
-            deterministic = True
         if deterministic and not torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -37,10 +29,6 @@ def chosen(device: torch.device, deterministic: bool, has_slices: bool = False) 
             undo.callback(_shapes.clear)
             cudnn.benchmark = not deterministic
         yield
-
-
-def _fill_new_tensors(fills: bool) -> None:
-    torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
 
 
 def uses_tf32() -> bool:

@@ -31,12 +31,13 @@ def train(
     loggers: Loggers,
 ) -> StopDecision | None:
     """Trains until `state` has an outcome. If a signal or the clock comes first, says which."""
+    learner = train_step.learner  # the task, with its optimizers
     while not state.outcome:
         # Step. If the run was stopped during a validation, it first finishes that instead.
         takes_step = not state.owes_validation
         if takes_step:
             activity.current.step = state.step + 1
-            train_step(state.skipped.noting(next(batches)), state.step)
+            train_step(next(batches), state.step)
             state.step += 1
             state.owes_validation = validator.is_due(state.step)
 
@@ -50,26 +51,26 @@ def train(
 
         loggers.progress(step)  # while the GPU is still busy
 
-        # Agree on signals, clocks and skips. A loss that is not finite fails every rank here.
-        first_bad_step = train_step.metrics.fetch()
+        # Agree on signals and clocks. A loss that is not finite fails every rank here.
+        first_bad_step = learner.metrics.fetch()
         decision = stop_sync.agree(step, first_bad_step)
-        state.skipped.agree(train_step.metrics.take_skipped_steps())
+        learner.skipped.agree()
         if logs:
-            train_step.check_ranks_agree(step)
+            learner.check_ranks_agree(step)
 
         # Callbacks come before the validation, so the weights that are scored are those saved.
         if calls_back:
-            train_step.synchronize(step)
-            state.callback_metrics, media = callbacks.run(train_step, step)
+            learner.synchronize(step)
+            state.callback_metrics, media = callbacks.run(learner, step)
             loggers.log(step, media)
 
         # Validate. Every rank gets the same scores, unless a stop cuts the validation short.
         scored = {}
         if state.owes_validation and not decision.stop:
-            with train_step.ready_to_evaluate(step) as task:
+            with learner.ready_to_evaluate(step) as task:
                 scores = validator.run(task, lambda: stop_sync.wants_stop(state.step))
             if scores is not None:
-                state.skipped.add([], scores.unreadable)
+                learner.skipped.add(scores.unreadable)
                 state.record(scores.metrics)  # decides on early stopping and the best checkpoint
                 scored = scores.metrics
                 loggers.log(step, scores.media)
@@ -79,15 +80,15 @@ def train(
         if not state.owes_validation:
             trained = {}
             if logs:
-                trained = train_step.metrics.all_reduce() | train_step.rates()
+                trained = learner.metrics.all_reduce() | learner.rates()
             loggers.log(step, trained | scored | state.callback_metrics)
             state.callback_metrics = {}
 
         # Save. This returns once every rank can open the file.
         if saves or state.outcome or state.among_best or decision.stop or decision.save_by_clock:
-            train_step.synchronize(step)
+            learner.synchronize(step)
             loggers.flush()
-            checkpoints.save(state, train_step)
+            checkpoints.save(state, learner)
             stop_sync.saved()
 
         if decision.stop and not state.outcome:

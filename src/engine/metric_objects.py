@@ -9,7 +9,7 @@ from torch import nn
 
 from ..utils import distributed
 from ..utils.errors import RunFailed
-from .snapshot import Snapshot, fingerprint
+from ..utils.objects.snapshot import Snapshot, fingerprint
 from .task import Task
 
 

@@ -1,18 +1,65 @@
-"""Fills in what `Task.phases` has left to the task and to the config."""
+"""A phase is one loss with its own weights and optimizer. Most tasks have just one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ..utils.errors import Refused
+from ..utils.metrics import Metrics
+from . import optimizers, precision
+from .config import TrainerConfig
+from .loss_module import ParallelLoss
+from .optimizers.rates import LearningRate
+from .optimizers.state import OptimizerState
 from .schedules import Schedule
 from .task import OptimizerFactory, Phase, Task
 
 
+class TrainedPhase:
+    """The objects that train one `Phase`."""
+
+    # The learner sets these two, and again whenever more weights start to train.
+    weights: list[nn.Parameter]
+    loss: ParallelLoss
+
+    def __init__(
+        self,
+        prefix: str,
+        phase: Phase,
+        task: Task,
+        trainer: TrainerConfig,
+        total: int,
+        device: torch.device,
+    ) -> None:
+        assert phase.loss is not None and phase.optimizer is not None and phase.schedule is not None
+        self.prefix = prefix
+        self.optimizer = optimizers.build(phase.optimizer, list(phase.parameters), task)
+        self.optimizer_state = OptimizerState(self.optimizer, task)
+        self.rate = LearningRate(self.optimizer, phase.schedule, total, device)
+        self.dtype = precision.dtype(trainer, device)
+        # fp16 multiplies the loss by a large number, so that small gradients do not become zero.
+        self.scaler = torch.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.plain_loss = torch.compile(phase.loss) if trainer.compile else phase.loss
+
+    def named(self, metrics: Metrics) -> Metrics:
+        """With the names that are logged, such as train/loss."""
+        return {self.prefix + name: metric for name, metric in metrics.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.optimizer_state.state_dict(self.rate.scheduled_keys())
+        return state | {"scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.optimizer_state.load_state_dict(saved)
+        if saved["scaler"]:
+            self.scaler.load_state_dict(saved["scaler"])
+
+
 def by_prefix(task: Task, optimizer: OptimizerFactory, schedule: Schedule) -> dict[str, Phase]:
-    """The task's phases, each under the prefix of its metrics."""
+    """The task's phases by the prefix of their metrics. The task and the config fill the gaps."""
     given, phases = task.phases(), {}
     for number, phase in enumerate(given):
         prefix = "train/"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .optimizers.rates import LearningRate
-from .skipped import Skipped
 from .stopping import Goal, Patience
 
 
@@ -29,7 +28,6 @@ class State:
     permanent: list[int] = field(default_factory=list)  # the steps of checkpoint.keep_every
     # What this step's callbacks gave, until its line is logged. Only rank 0's values are used.
     callback_metrics: dict[str, float] = field(default_factory=dict)
-    skipped: Skipped = field(default_factory=Skipped)
 
     @property
     def among_best(self) -> bool:
@@ -72,16 +70,12 @@ class State:
             "kept": self.kept,
             "permanent": self.permanent,
             "callback_metrics": self.callback_metrics,
-            "skipped": self.skipped.listed(),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.step, self.owes_validation = saved["step"], saved["owes_validation"]
         self.validations, self.kept = saved["validations"], saved["kept"][: self.keep]
-        # Checkpoints of the first release lack these.
-        self.permanent = saved.get("permanent", [])
-        self.callback_metrics = saved.get("callback_metrics", {})
-        vars(self.skipped).update(saved.get("skipped", {}))
+        self.permanent, self.callback_metrics = saved["permanent"], saved["callback_metrics"]
         # Patience and plateaus follow from the history, so changed settings simply apply.
         for metrics in self.validations.values():
             self._announce(metrics)

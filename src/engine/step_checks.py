@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..utils import storable, torch_private
+from ..utils import torch_private
 from ..utils.errors import Refused, RunFailed, first_few
 from ..utils.logging.console import warn
+from ..utils.objects import storable
+from ..utils.objects.snapshot import Snapshot
 from . import optimizers
 from .freezing import HOW_TO_THAW, Freezing
 from .optimizers.state import OptimizerState
-from .snapshot import Snapshot
 from .task import Task
 
 

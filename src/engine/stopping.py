@@ -103,7 +103,7 @@ class StopSync:
             raise RunFailed(
                 f"The loss is not finite at step {-bad_step:.0f}, on rank {rank}. "
                 "Nothing was saved after it. Try a lower optimizer.lr, or set trainer.clip_norm. "
-                "To pass over a bad batch, set trainer.skip_nonfinite."
+                "The extra `skipping` can pass over a bad batch."
             )
         # The next time is counted in steps, from the slowest rank's speed, so all ranks agree.
         if step > self.last_step:

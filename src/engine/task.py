@@ -39,7 +39,7 @@ class Phase:
 class Task(nn.Module):
     """A model with its loss and its metrics. Write it as for one process: it never sees ranks."""
 
-    steps_done: Tensor  # on the device, so that a CUDA graph sees it change
+    steps_done: Tensor  # on the device, so that the loss can use it without waiting for the GPU
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -122,7 +122,7 @@ def take_shapes(task: Task, saved: Mapping[str, Any]) -> None:
         if is_lazy(present):
             present.materialize(value.shape)
             continue
-        is_new = key in saved.get("buffers", ()) and not hasattr(module, name)
+        is_new = key in saved["buffers"] and not hasattr(module, name)
         is_buffer = name in torch_private.persistent_buffers(module)
         if is_new or (is_buffer and not _can_hold(present, value)):
             module.register_buffer(name, value.to(task.steps_done.device, copy=True))
@@ -139,8 +139,6 @@ def _prune_as_saved(task: Task, saved: Mapping[str, Any]) -> None:
     """torch.nn.utils.prune turns `weight` into `weight_orig` and `weight_mask`."""
     for key in dict(task.named_parameters()):
         if key not in saved and f"{key}_orig" in saved and f"{key}_mask" in saved:
-            if dtensors.in_module(task):
-                raise Refused(f"FSDP cannot follow the pruning of {key}. Set trainer.strategy=ddp.")
             path, _, name = key.rpartition(".")
             prune.identity(task.get_submodule(path), name)
 

@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from ..utils import seeding, walking
+from ..utils import seeding
 from ..utils.errors import Refused
+from ..utils.objects import walking
 from . import probes
 from .generators import OwnGenerators, parts_without_samples
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from ..utils import contents, seeding, walking
+from ..utils import seeding
+from ..utils.objects import contents, walking
 from ..utils.project import is_own
 
 LONG = 1000  # items. A longer container holds samples, and is not searched

@@ -1,21 +1,18 @@
 """Takes a batch to the device, whatever holds its tensors."""
 
-import copy
 import inspect
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterator
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..engine import kernels
 from ..utils import activity
+from ..utils.trees import tree_map
 
 STEPS_AHEAD = 3
 
@@ -65,26 +62,12 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 def _map_movable(item: Any, move: Callable[[Any], Any]) -> Any:
     """Applies `move` to tensors, and to all else that has a `to` method, in any container."""
-    if isinstance(item, type | np.ndarray):
-        return item
     # Its own `to` knows best: a PackedSequence moves only a part of itself.
-    if callable(getattr(type(item), "to", None)):
-        return move(item)
-    if isinstance(item, tuple | list):
-        items = [_map_movable(each, move) for each in item]
-        return type(item)(*items) if hasattr(item, "_fields") else type(item)(items)
-    if isinstance(item, Mapping):
-        changed = copy.copy(item) if isinstance(item, MutableMapping) else {}
-        for key, value in item.items():
-            changed[key] = _map_movable(value, move)
-        return changed
-    if is_dataclass(item) or isinstance(item, SimpleNamespace):
-        holder = copy.copy(item)
-        for name in [field.name for field in fields(item)] if is_dataclass(item) else vars(item):
-            value = _map_movable(getattr(item, name), move)
-            object.__setattr__(holder, name, value)  # a frozen dataclass too
-        return holder
-    return item
+    return tree_map(lambda _, each: move(each) if _can_move(each) else each, item, _can_move)
+
+
+def _can_move(item: Any) -> bool:
+    return callable(getattr(type(item), "to", None))
 
 
 def _moved(item: Any, device: torch.device) -> Any:

@@ -18,7 +18,7 @@ class _FirstBatch(Split):
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         if plan.rank == 0:
-            whole = replace(plan, world_size=1, accumulate=1, slices=None)
+            whole = replace(plan, world_size=1, accumulate=1, pieces=None)
             (batch,) = next(self.train_batches(whole, 0))
             yield size_of(batch, plan.batch_size), batch
 

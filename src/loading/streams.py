@@ -113,8 +113,8 @@ class StreamSplit(Split):
         maker = BatchMaker(self.collate, plan.skip_unreadable > 0)
         for place in places:
             maker.add(read, place, name)
-        if plan.slices:  # or what `collate` draws would depend on this rank's other slices
-            seeding.seed_all(*seed, "collate", places.start)
+        # What `collate` draws must not depend on this rank's other pieces.
+        seeding.seed_all(*seed, "collate", places.start)
         self.generators.seed(*seed, "collate", places.start)
         return maker.batch()
 

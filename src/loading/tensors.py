@@ -75,8 +75,6 @@ class TensorSplit(Split):
         else:  # each just before its step, which then finds it in the CPU's cache
             pieces = map(self._converted, inputs.split(sizes))
         batches: Iterator[Batch] = zip(pieces, *(c.split(sizes) for c in rest), strict=True)
-        if plan.slices:  # a kernel may round differently if its input begins at another address
-            batches = (tuple(map(torch.clone, batch)) for batch in batches)
         return (list(islice(batches, len(shares))) for _ in range(len(indices)))
 
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:

@@ -2,14 +2,15 @@
 
 import multiprocessing.connection
 import os
+import threading
 import uuid
-from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +21,10 @@ from ..engine.data import Plan
 from ..utils import signals
 from ..utils.errors import as_failure, pack, unpack
 from ..utils.torch_private import shut_down_workers
+from ..utils.trees import is_no_plain_container, tree_map
 from .moving import on_device
 
+T = TypeVar("T")
 INLINE_BYTES = 2**19  # a larger tensor travels faster through shared memory
 Batches = Generator[Any, None, None]
 _kept: ContextVar[dict[Hashable, Batches] | None] = ContextVar("kept", default=None)
@@ -50,11 +53,21 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
     try:
         yield from on_device(map(_raise_if_failed, batches), plan.device)
     finally:
+        # torch waits 5 seconds for each worker that is stuck, and then sends SIGTERM, which they
+        # do not see. A stopped job does not have that time.
+        patience = threading.Timer(0.2 if signals.stop.number else 5, _kill, [started])
         if started:
-            shut_down_workers(batches, hurry=bool(signals.stop.number))
-        for worker in started:  # torch ends a stuck one with SIGTERM, which they do not see
-            worker.kill()
-            worker.join()
+            patience.start()
+            shut_down_workers(batches)
+            patience.cancel()
+            _kill(started)
+            for worker in started:
+                worker.join()
+
+
+def _kill(workers: Iterable[Any]) -> None:
+    for worker in workers:
+        worker.kill()
 
 
 @contextmanager
@@ -84,22 +97,41 @@ def load_repeatedly(owner: Hashable, source: Dataset, requests: Sequence, plan: 
     kept[owner, plan] = batches
 
 
+def peek(look: Callable[[], T], plan: Plan) -> T:
+    """Calls `look` where samples will be read: in a worker, if the run has any.
+
+    Many datasets open their file at the first read, so that each worker opens its own. If this
+    process had made that read, all workers would inherit one file offset, and read wrong samples.
+    """
+    if plan.num_workers == 0:
+        return look()
+    (found,) = load(_Call(look), [0], plan, workers=1)
+    return found
+
+
+class _Call(Dataset):
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+
+    def __getitem__(self, _: int) -> Any:
+        try:
+            return self.function()
+        except Exception as error:
+            return LoadError(error, "Looking at the samples")
+
+
 def _unchanged(item: Any) -> Any:
     return item
 
 
 def _packed(item: Any) -> Any:
     """Small tensors skip shared memory, which costs the training process a handshake for each."""
-    if type(item) in (list, tuple):  # and no subclass, whose constructor may look at its items
-        return type(item)(map(_packed, item))
-    if type(item) is dict:
-        return {key: _packed(value) for key, value in item.items()}
-    return _inline_if_small(item) if type(item) is Tensor else item
+    return tree_map(_inline_if_small, item, is_no_plain_container)
 
 
-def _inline_if_small(tensor: Tensor) -> Any:
+def _inline_if_small(_: str, tensor: Any) -> Any:
     with suppress(TypeError, RuntimeError):  # NumPy cannot hold every tensor
-        if tensor.is_contiguous() and tensor.nbytes <= INLINE_BYTES:
+        if type(tensor) is Tensor and tensor.is_contiguous() and tensor.nbytes <= INLINE_BYTES:
             return _Inline(tensor.numpy())
     return tensor
 

@@ -1,66 +1,37 @@
-"""Config to objects: the data, the task, and all else that the loop works on.
+"""Builds a run. `components` makes what the loop works on, from top to bottom."""
 
-This is the only place that calls Hydra's `instantiate`.
-"""
-
-import inspect
+import gc
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-from torch import nn
-from torch.utils.data import Dataset
 
-from ..data.datasets import from_datasets
-from ..engine import attributes, lazy, phases, precision, recompute, weights
-from ..engine.callback import Callback, Callbacks
+from .. import extras
+from ..engine import kernels, phases, precision
+from ..engine.callback import Callbacks
 from ..engine.config import TrainerConfig
-from ..engine.data import Data, Plan, is_sharded, validation_splits
+from ..engine.data import Data, Plan, test_splits, validation_splits
+from ..engine.ddp import DDP
 from ..engine.evaluation import Evaluator, Validator
-from ..engine.parallel import Strategy
-from ..engine.parallel.ddp import DDP
-from ..engine.parallel.slices import Slices
-from ..engine.schedules import Schedule, TorchSchedule
-from ..engine.skipped import Skipped
+from ..engine.learner import Learner
 from ..engine.state import State
 from ..engine.step import TrainStep
 from ..engine.stopping import Goal, Patience
 from ..engine.task import Task
-from ..loading import context
 from ..loading.overfit import one_batch
-from ..utils import checkpoint_file, distributed, seeding
-from ..utils.errors import Refused, first_few
-from ..utils.logging import wandb_calls
-from ..utils.logging.console import muted, say, warn
-from ..utils.logging.logger import Logger
-from ..utils.logging.tensorboard import TensorBoard
-from ..utils.logging.wandb import Wandb
-from ..utils.run_folder import find_checkpoint
-from . import hollow
-from .config import (
-    PLAN_KEYS,
-    SCHEDULER_KEYS,
-    Config,
-    as_node,
-    find_targets,
-    hydra_private,
-    masks,
-    resolve,
-    schema,
-    trust,
-    with_run_dir,
-)
+from ..utils import activity
+from ..utils.errors import Refused, RunFailed
+from ..utils.logging.console import muted, warn
+from . import sections
+from .config import Config, schema
+from .preflight import Trial
 
-CPU = torch.device("cpu")
-EVAL_BATCH_LIMIT = 128  # by default; a global batch may not fit on one GPU
 STREAM_VAL_EVERY = 1000  # a stream has no epochs
-RUN_LENGTH_ARGUMENTS = ("total_steps", "T_max", "num_training_steps")  # of schedulers
+Saved = Mapping[str, Any]  # a checkpoint
 
 
 @dataclass(frozen=True)
@@ -71,77 +42,84 @@ class Components:
     data: Data
     plan: Plan
     task: Task
+    learner: Learner
     train_step: TrainStep
     callbacks: Callbacks
     validator: Validator
     state: State
 
 
-def components(
-    config: Config, data: Data, device: torch.device, saved: Mapping[str, Any] | None
-) -> Components:
+@activity.slow(sections.BUILDING)
+def components(config: Config, data: Data, device: torch.device, saved: Saved | None) -> Components:
     """The components of a new run, or of the one in the checkpoint `saved`."""
-    trainer, own_plan = schema.trainer(config), plan(config, device)
+    # How the ranks share the work, and how long it takes.
+    trainer, plan = schema.trainer(config), sections.plan(config, device)
     if saved and "order" not in saved.get("data", ()):
-        own_plan = replace(own_plan, shuffles_large_sets=True)
-    size = data.splits["train"].size
-    epoch = STREAM_VAL_EVERY if size is None else size // own_plan.batch_size
-    total = trainer.max_steps or _steps_for_tokens(trainer, data, own_plan)
+        plan = replace(plan, shuffles_large_sets=True)
+    strategy, step_class = strategy_for(config, plan), _step_class(config)
+    plan, size = strategy.plan, data.splits["train"].size
+    epoch = STREAM_VAL_EVERY if size is None else size // plan.batch_size
+    total = trainer.max_steps or _steps_for_tokens(trainer, data, plan)
     total = total or (trainer.max_epochs or 0) * epoch
 
-    dtype = precision.dtype(trainer, device)
-    filled = _filled(config)
-    optimizer, own_schedule = _partial(filled["optimizer"]), schedule(filled["schedule"], total)
+    # The user's code.
+    optimizer, schedule = sections.optimizer(config), sections.schedule(config, total)
+    callbacks = sections.callbacks(config, data.info)
+    task = _task(config, data, strategy, saved)
+    step_class.prepare(task)
+    kernels.settle_fp32(device)
 
-    own_callbacks = callbacks(config, data.info)
-    make = partial(task_for, saved, config, data.info) if saved else partial(new_task, config, data)
-    own_task, strategy = _with_strategy(make, config, data.info, device, saved)
-    if trainer.recompute:
-        recompute.turn_on(own_task)
-    own_phases = phases.by_prefix(own_task, optimizer, own_schedule)
-    steps_done = saved["step"] if saved else 0
-    by_name = {name: callback for name, (callback, _) in own_callbacks.configured.items()}
-    train_step = TrainStep(
-        own_task, own_phases, trainer, strategy, own_plan, steps_done, total, by_name
+    # What trains it, what scores it, and what decides when it is done.
+    learner = Learner(
+        task,
+        phases.by_prefix(task, optimizer, schedule),
+        trainer,
+        strategy,
+        steps_done=saved["step"] if saved else 0,
+        total=total,
+        callbacks={name: callback for name, (callback, _) in callbacks.configured.items()},
     )
-    splits, evaluator = validation_splits(data), Evaluator(own_plan, dtype)
-    every = trainer.val_every or epoch
-    validator = Validator(splits, every, total, evaluator, train_step.attributes)
-    state = _state(config, train_step, validates=bool(splits))
+    train_step = step_class(learner)
+    evaluator = Evaluator(plan, precision.dtype(trainer, device), strategy)
+    splits, every = validation_splits(data), trainer.val_every or epoch
+    validator = Validator(splits, every, total, evaluator, learner.attributes)
+    state = _state(config, learner, validates=bool(splits))
 
+    # A resume.
     if saved:
-        train_step.load_state_dict(saved)
-        train_step.metrics.restore(saved["window"])
+        learner.load_state_dict(saved)
         state.load_state_dict(saved)
-        train_step.set_rates(state.step - 1)  # that step may still have to be logged
-    return Components(
-        trainer, data, own_plan, own_task, train_step, own_callbacks, validator, state
-    )
+        learner.set_rates(state.step - 1)  # that step may still have to be logged
+    return Components(trainer, data, plan, task, learner, train_step, callbacks, validator, state)
 
 
-def _with_strategy(
-    make: Callable[[torch.device], Task],
-    config: Config,
-    info: Mapping[str, Any],
-    device: torch.device,
-    saved: Mapping[str, Any] | None,
-) -> tuple[Task, Strategy]:
-    """What `make` builds, on the device, and the way in which the ranks will share it."""
-    trainer, own_plan = schema.trainer(config), plan(config, device)
-    shards = trainer.ranks_in_a_copy(own_plan.world_size) > 1
-    if shards:
-        made = hollow.on_other_ranks(partial(make, CPU), partial(hollow_task, config, info))
-    else:
-        made = make(device)
-    if saved:
-        weights.take_shapes(made, saved)  # before an optimizer or a strategy sees the weights
-    if shards:
-        from ..engine.parallel.fsdp import FSDP  # a slow import
+def strategy_for(config: Config, plan: Plan) -> DDP:
+    trainer = schema.trainer(config)
+    offered = (extra.strategy(trainer, plan) for extra in extras.in_use(config))
+    return next(filter(None, offered), None) or DDP(trainer, plan)
 
-        return made, FSDP(trainer, own_plan, made)
-    if trainer.slices:
-        return made, Slices(own_plan, trainer.rank_zero_buffers)
-    return made, DDP(trainer, own_plan)
+
+def _step_class(config: Config) -> type[TrainStep]:
+    """`TrainStep` itself, or a class that inherits from each extra's own subclass of it."""
+    own = [step for extra in extras.in_use(config) if (step := extra.step())]
+    return type("StepWithExtras", tuple(own), {"config": config}) if own else TrainStep
+
+
+def _task(config: Config, data: Data, strategy: DDP, saved: Saved | None) -> Task:
+    def make(device: torch.device, *, blank: bool = False) -> Task:
+        if blank:
+            return sections.task(config, data.info, device, restoring=True)
+        if saved:
+            return sections.task_for(saved, config, data.info, device)
+        return sections.new_task(config, data, replace(strategy.plan, device=device))
+
+    return strategy.build_task(make, saved)
+
+
+@activity.slow(sections.BUILDING)
+def restored_task(config: Config, info: Mapping[str, Any], strategy: DDP, saved: Saved) -> Task:
+    """A task to evaluate, with the weights of `saved`. Every rank calls this."""
+    return sections.restore(_task(config, Data({}, info), strategy, saved), saved)
 
 
 def _steps_for_tokens(trainer: TrainerConfig, data: Data, own_plan: Plan) -> int:
@@ -155,12 +133,11 @@ def _steps_for_tokens(trainer: TrainerConfig, data: Data, own_plan: Plan) -> int
     return math.ceil(trainer.max_tokens / (own_plan.batch_size * data.info["tokens_per_sample"]))
 
 
-def _state(config: Config, train_step: TrainStep, validates: bool) -> State:
+def _state(config: Config, learner: Learner, validates: bool) -> State:
     checkpoint, stop = schema.checkpoint(config), schema.early_stop(config)
     assert checkpoint.monitor and checkpoint.mode  # the checks have filled them in
-    state = State(train_step.total, goal=None, keep=checkpoint.keep)
-    state.rates = [phase.rate for phase in train_step.phases.values()]
-    state.skipped = Skipped(train_step.trainer.skip_nonfinite, train_step.plan.skip_unreadable)
+    state = State(learner.total, goal=None, keep=checkpoint.keep)
+    state.rates = [phase.rate for phase in learner.phases]
     if validates:
         state.goal = Goal(checkpoint.monitor, checkpoint.mode)
     if stop is not None:
@@ -168,19 +145,7 @@ def _state(config: Config, train_step: TrainStep, validates: bool) -> State:
     return state
 
 
-# ---- Data
-
-
-def data(config: Config, stored: Mapping[str, Any] | None = None, evaluating: bool = False) -> Data:
-    """`stored` is what a checkpoint knows of its data."""
-    seeding.seed_all("data")  # not the run's seed: all runs must get the same splits
-    section = {key: value for key, value in _filled(config)["data"].items() if key not in PLAN_KEYS}
-    trained_on = stored["info"] if stored and evaluating else None
-    with context.entered(context.Context(plan(config, CPU), stored)):
-        made = _bound("data", section, {"trained_on": trained_on})()
-        if isinstance(made, Dataset):
-            made = from_datasets(made, trained_on=trained_on)
-    return _expect("data", made, Data, "a Data or a Dataset")
+# ---- Refusing early what would otherwise fail an epoch or a queue later
 
 
 def for_training(config: Config, made: Data) -> Data:
@@ -196,235 +161,54 @@ def for_training(config: Config, made: Data) -> Data:
         )
     if size is None and not any(map(config["trainer"].get, ("max_steps", "max_tokens"))):
         raise Refused("A stream has no epochs. Set trainer.max_steps.")
-    if config["trainer"].get("slices") and any(map(is_sharded, made.splits.values())):
-        raise Refused(
-            "A stream that shards itself gives other batches on another number of ranks. For "
-            "trainer.slices, let every reader get all samples, and set data.sharded=false."
-        )
+    for extra in extras.in_use(config):
+        extra.check_data(made)
     if config["trainer"]["overfit"]:
         return one_batch(made, batch_size)
     return made
 
 
-def plan(config: Config, device: torch.device) -> Plan:
-    batch_size, eval_batch_size, num_workers, skips = map(config["data"].get, PLAN_KEYS)
-    return Plan(
-        seed=config["seed"],
-        batch_size=batch_size,
-        eval_batch_size=eval_batch_size or min(batch_size, EVAL_BATCH_LIMIT),
-        accumulate=config["trainer"]["accumulate"],
-        num_workers=num_workers,
-        eval_samples=config["trainer"]["eval_samples"],
-        rank=distributed.rank(),
-        world_size=distributed.world_size(),
-        device=device,
-        skip_unreadable=skips or 0,
-        slices=config["trainer"].get("slices"),
-    )
+def tried(config: Config, data: Data, device: torch.device, saved: Saved | None) -> Components:
+    """The components, once a validation batch has gone through them."""
+    built = components(config, data, device, saved)
+    with built.learner.strategy.whole_weights(built.task):
+        trial = Trial(config, built.task, built.validator.evaluator)
+        splits = built.validator.splits or test_splits(data)
+        trial.look_for_state(splits)
+        trial.check_monitors(built.state, built.validator.splits)
+        if not trial.left_a_trace():
+            return built
+        caches = trial.find_caches(splits) if splits else set()
 
-
-def single_process_plan(config: Config, device: torch.device) -> Plan:
-    """For a look at the data by this rank alone. See peeking.py for why it may have a worker."""
-    whole = plan(config, device)
-    return replace(whole, rank=0, world_size=1, num_workers=min(whole.num_workers, 1))
-
-
-# ---- The model and the task
-
-
-def task(
-    config: Config,
-    info: Mapping[str, Any],
-    device: torch.device,
-    *,
-    restoring: bool = False,
-    init_from: str | None = None,
-    lazy_weights: Mapping[str, Any] | None = None,
-) -> Task:
-    """`restoring` tells a model that a checkpoint follows, so it need not fetch any weights."""
-    seeding.seed_all("model", config["seed"], device=device)
-    config, facts = _filled(config), {**info, "restoring": restoring}
-    with wandb_calls.holding():
-        model = _bound("model", config["model"], facts)()
-        if lazy_weights:  # before the task, which may copy the model
-            model.load_state_dict(lazy_weights["model"], strict=False)
-        if init_from:
-            _load_what_fits(model, init_from, config)
-        made = _expect("task", _bound("task", config["task"], facts, model=model)(), Task, "a Task")
-    if lazy_weights:
-        still_lazy = {k: v for k, v in lazy_weights["task"].items() if k in weights.lazy(made)}
-        made.load_state_dict(still_lazy, strict=False)
-    return made if hollow.is_hollow(made) else made.to(device)
-
-
-def hollow_task(config: Config, info: Mapping[str, Any]) -> Task:
-    """Its weights have shapes, but no values, so they take no memory."""
-    with hollow.without_values():
-        return task(config, info, CPU, restoring=True)
-
-
-def task_for(
-    saved: Mapping[str, Any], config: Config, info: Mapping[str, Any], device: torch.device
-) -> Task:
-    """A task to restore `saved` into. If that has left weights out, the model must fetch them."""
-    return task(config, info, device, restoring=not saved.get("left_out"))
-
-
-def restored_task(
-    saved: Mapping[str, Any], config: Config, info: Mapping[str, Any], device: torch.device
-) -> Task:
-    """A task to evaluate, with the weights of `saved`. Every rank calls this."""
-    made, _ = _with_strategy(partial(task_for, saved, config, info), config, info, device, saved)
-    return restore(made, saved)
-
-
-def restore(new: Task, saved: Mapping[str, Any]) -> Task:
-    """Gives a newly built task the weights of `saved`, and the attributes of its rank 0."""
-    weights.restore(new, saved)
-    attributes.restore(new, saved)
-    return new
-
-
-def new_task(config: Config, data: Data, device: torch.device) -> Task:
-    made = task(config, data.info, device, init_from=config["init_from"])
-    if not weights.lazy(made):
-        return made
-    # Only the lazy weights are kept of the task that has seen a batch, so that leaves no trace.
-    alone = single_process_plan(config, device)
-    alone = replace(alone, accumulate=alone.accumulate * distributed.world_size())
-    shaped = lazy.initialise(made, data.splits["train"], alone)
+    # `evaluate` has changed the task. Training must start as if there had been no trial.
+    on_rank_zero, has_warned = trial.evaluator.on_rank_zero, trial.evaluator.has_warned
+    del built, trial
+    gc.collect()  # two models may not fit
     with muted():
-        made = task(config, data.info, device, init_from=config["init_from"], lazy_weights=shaped)
-    if left := weights.lazy(made):
-        raise Refused(
-            f"The first batch does not reach these lazy weights. Give them a size:{first_few(left)}"
-        )
-    return made
+        built = components(config, data, device, saved)
+    built.validator.evaluator.on_rank_zero = on_rank_zero
+    built.validator.evaluator.has_warned = has_warned
+    built.learner.attributes.caches = caches
+    return built
 
 
-def _load_what_fits(model: nn.Module, source: str, config: Config) -> None:
-    path = find_checkpoint(source)
-    saved = _whole_model(path, model, config)
-    problems = weights.misfits(model.state_dict(), saved)
-    fitting = {name: value for name, value in saved.items() if name not in problems}
-    listed = first_few(list(problems.values()))
-    if not any(name in fitting for name, _ in model.named_parameters()):
-        raise Refused(f"init_from: no weight in {path} fits this model:{listed}")
-    model.load_state_dict(fitting, strict=False)
-    say(f"Starting from {len(fitting)} tensors of {path}.")
-    if problems:
-        warn(f"These do not fit, so they keep their initial values:{listed}")
-
-
-def _whole_model(path: Path, model: nn.Module, config: Config) -> Mapping[str, Any]:
-    """The checkpoint's model, with any frozen weights that it has left out."""
-    saved = checkpoint_file.read(path)
-    wanted, own = weights.split(saved.get("left_out", {}))["model"], model.state_dict()
-    if weights.hashes({name: own[name] for name in wanted if name in own}) != wanted:
-        with seeding.preserved():  # this model has others, so that run's own must be built
-            stored = masks.revealed(saved["config"], lambda: config)
-            if not config.get("trust"):
-                built = {name: stored[name] for name in ("model", "task")}
-                trust.check(built, path, named=[f"_target_={t}" for t in find_targets(config)])
-            theirs = task(stored, saved["data"]["info"], CPU)
-        weights.restore(theirs, saved)
-        return theirs.model.state_dict()
-    return {name: own[name] for name in wanted} | saved["model"]
-
-
-# ---- The schedule
-
-
-def schedule(section: Mapping[str, Any], total: int) -> Schedule:
-    if "optimizer" not in inspect.signature(_target(section)).parameters:
-        return _bound("schedule", section, {})()
-    if section.get("mode") == "max" and "monitor" not in section:
-        raise Refused("schedule.mode is max. Say of what: +schedule.monitor=val/accuracy")
-    ours = {key: section[key] for key in SCHEDULER_KEYS if key in section}
-    theirs = {key: value for key, value in section.items() if key not in ours}
-    return TorchSchedule(**ours, make=partial(_scheduler, theirs, total))
-
-
-def _scheduler(section: Mapping[str, Any], total: int, optimizer: Any) -> Any:
-    """SequentialLR and ChainedScheduler hold further schedulers, which need the optimizer too."""
-    given = {"optimizer": optimizer}
-    if "schedulers" in section:
-        given["schedulers"] = [_scheduler(each, total, optimizer) for each in section["schedulers"]]
-    lengths = {} if "epochs" in section else dict.fromkeys(RUN_LENGTH_ARGUMENTS, total)
-    rest = {key: value for key, value in section.items() if key not in given}
-    return _bound("schedule", rest, lengths, **given)()
-
-
-# ---- Callbacks and the tracker
-
-
-def callbacks(config: Config, info: Mapping[str, Any]) -> Callbacks:
-    configured = {}
-    for name, section in schema.callbacks(_filled(config)).items():
-        key, arguments = f"callbacks.{name}", {k: v for k, v in section.items() if k != "every"}
-        # What a constructor draws, such as fixed noise for samples, is the same after a resume.
-        seeding.seed_all("callback", config["seed"], name)
-        made = _expect(key, _bound(key, arguments, info)(), Callback, "a Callback")
-        if getattr(made.on_step, "__func__", None) is Callback.on_step:
-            raise Refused(f"{key}: {type(made).__name__} needs an on_step(task, step) method.")
-        configured[name] = made, section["every"]
-    return Callbacks(configured)
-
-
-def tracker(config: Config, run_dir: Path, run_id: str, step: int) -> Callable[[], Logger] | None:
-    """A function that opens the logger of the `logger` section, for a launch from `step` on."""
-    section, config = _filled(config)["logger"], masks.masked(_filled(config))
-    if "_target_" in section:
-        facts = {"run_dir": run_dir, "run_id": run_id, "config": resolve(as_node(config))}
-        make = _bound("logger", section, facts)
-        return lambda: _expect("logger", make(), Logger, "a Logger")
-    built_in: dict[str, Callable[[], Logger] | None] = {
-        "wandb": partial(Wandb, run_dir, run_id, config),
-        "tensorboard": partial(TensorBoard, run_dir, step + 1),
-        "none": None,
-    }
-    if section["kind"] not in built_in:
-        raise Refused(f"There is no logger of kind {section['kind']}. Use logger._target_.")
-    return built_in[section["kind"]]
-
-
-# ---- Sections with a `_target_`
-
-
-def _filled(config: Config) -> Config:
-    return with_run_dir(config, config["run_dir"])
-
-
-def _target(section: Mapping[str, Any]) -> Any:
-    return _partial({"_target_": section["_target_"]})
-
-
-def _partial(section: Mapping[str, Any]) -> Any:
+def rehearse(config: Config) -> Data | None:
+    """Tries the set-up here on the CPU, before a queue spends hours on it. Returns the data."""
     try:
-        return instantiate(as_node(section), _partial_=True, _convert_="all")
-    except InstantiationException as error:  # the user's own error is the one to show
-        raise error.__cause__ or error from None
-
-
-def _bound(
-    key: str, section: Mapping[str, Any], facts: Mapping[str, Any], **given: Any
-) -> Callable[[], Any]:
-    """A section's target, ready to call. Arguments that it leaves open come from `facts`."""
-    target = _partial(section)
-    target.keywords.update(
-        {k: hydra_private.as_plain_partial(v) for k, v in target.keywords.items()}
-    )
-    signature = inspect.signature(target)
-    known = {k: v for k, v in facts.items() if k in signature.parameters and section.get(k) is None}
-    try:
-        signature.bind(**known, **given)
-    except TypeError as error:
-        offered = f" Only these are filled in for you: {', '.join(facts)}." if facts else ""
-        raise Refused(f"{key}: {error}. Set it in the config.{offered}") from None
-    return partial(target, **known, **given)
-
-
-def _expect(key: str, made: Any, kind: type, wanted: str) -> Any:
-    if not isinstance(made, kind):
-        raise Refused(f"{key}._target_ must give {wanted}, not a {type(made).__name__}.")
-    return made
+        data = for_training(config, sections.data(config))
+        sections.tracker(config, Path(config["run_dir"]), run_id="", step=0)  # it is not opened
+        if any(extra.rehearse(data) for extra in extras.in_use(config)):
+            return data
+        on_cpu = config | {"trainer": config["trainer"] | {"compile": False}}
+        with muted():
+            built = components(on_cpu, data, sections.CPU, saved=None)
+        trial = Trial(config, built.task, built.validator.evaluator)
+        trial.evaluator.plan = replace(trial.plan, eval_samples=trial.plan.eval_batch_size)
+        with suppress(RunFailed):  # `score` may need more than one batch
+            trial.check_monitors(built.state, built.validator.splits)
+    except Refused:
+        raise
+    except Exception as error:  # it may work where the job runs
+        warn(f"The set-up could not be tried here ({type(error).__name__}: {error}).")
+        return None
+    return data

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 from ..engine.data import Data
 from ..loading import identity
 from ..loading.identity.source import Match
-from ..loading.peeking import peek
+from ..loading.workers import peek
 from ..utils import distributed
 from ..utils.errors import Refused
 from ..utils.logging.console import muted, say
-from . import build
-from .config import PLAN_KEYS, Config, flatten, trust
+from ..utils.trees import flatten
+from . import sections
+from .config import PLAN_KEYS, Config, trust
+from .config.upgrading import upgraded
 
 T = TypeVar("T")
 Saved = Mapping[str, Any]  # a checkpoint
@@ -24,7 +26,7 @@ CUT_KEYS = ("val_fraction", "test_fraction", "folds", "fold")
 
 def look(config: Config, function: Callable[[], T]) -> T:
     """Reads samples on rank 0, in a way that leaves no trace, and tells all ranks the result."""
-    plan = build.single_process_plan(config, build.CPU)
+    plan = sections.single_process_plan(config, sections.CPU)
     if distributed.groups.alone:
         return peek(function, plan)
     return distributed.on_rank_zero("looking at the data", lambda: peek(function, plan))
@@ -57,13 +59,13 @@ class Compared:
 
 def with_own_splits(config: Config, saved: Saved) -> Compared:
     about, stored = saved["data"], saved["config"]["data"]
-    data = build.data(config, about, evaluating=True)
+    data = sections.data(config, about, evaluating=True)
     is_same = bool(data.fingerprint) and data.fingerprint == about["fingerprint"]
     cut = {key: stored[key] for key in CUT_KEYS if key in stored and key in config["data"]}
     if is_same and any(config["data"][key] != value for key, value in cut.items()):
         say("This is the run's data, so it is cut as in the run.")
         with muted():
-            data = build.data(config | {"data": config["data"] | cut}, about, evaluating=True)
+            data = sections.data(config | {"data": config["data"] | cut}, about, evaluating=True)
     _check_fit(about["info"], data.info, shapes_vary=bool(config["data"].get("collate")))
 
     record = about.get("samples") or _record_of_old_run(config, saved)
@@ -76,15 +78,16 @@ def with_own_splits(config: Config, saved: Saved) -> Compared:
 
 def _record_of_old_run(config: Config, saved: Saved) -> identity.Record | None:
     """The first release kept no record. One can be made, if the run's data is still in place."""
-    about, then, now = saved["data"], saved["config"]["data"], config["data"]
+    about, stored, now = saved["data"], upgraded(saved["config"]), config["data"]
+    then = stored["data"]
     if "samples" in about or all(now.get(k) == then.get(k) for k in {*then, *now} - {*PLAN_KEYS}):
         return None
 
     def make() -> identity.Record | None:
         with suppress(Exception), muted():
-            if not config.get("trust"):  # today's data section may not be this one
+            if not config["trust"]:  # today's data section may not be this one
                 trust.check({"data": then}, Path(config.get("ckpt") or config["run_dir"]))
-            data = build.data(saved["config"] | {"data": then | {"num_workers": 0}}, about)
+            data = sections.data(stored | {"data": then | {"num_workers": 0}}, about)
             if (sizes(data), data.fingerprint) == (about["sizes"], about["fingerprint"]):
                 return identity.record(data)
         return None

@@ -13,7 +13,7 @@ class Activity:
     step: int = 0  # the training step under way
     batches: int = 0  # evaluation batches done, as a sign of life
     slow_work: str = ""  # work that is only slow, and may outlast trainer.timeout
-    alone: bool = False  # only this rank does that work, so a collective in it would never end
+    alone: bool = False  # only this rank does that work
     setting_up: str = ""  # a part of the start-up in which the ranks wait for one another
     stacks: Path | None = None  # a shared folder, where a frozen rank leaves its stack
     timing: str = ""  # the entry of `seconds` that the clock now runs for

@@ -1,22 +1,25 @@
 """One checkpoint on disk: torch's zip format, with a checksum of the whole file as its comment.
 
-Under FSDP, the file lists shards that lie beside it: see shard_files.py.
+A file of format 2 lists shards that lie beside it: see shard_files.py.
 """
 
 import os
 import pickle
+import shutil
 import zipfile
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch.utils.serialization import config as serialization
 
-from . import files, storable
+from . import files
 from .errors import Refused
-from .run_folder import FORMAT, SHARDED_FORMAT, SHARDS, check_format
+from .objects import storable
+from .run_folder import FORMAT, OWN_SHARDS, SHARDED_FORMAT, SHARDS, check_format
 
 _MARK = b"crc32:"
 _SEAL_BYTES = len(_MARK) + 8
@@ -136,7 +139,20 @@ def read(path: Path, *, verify: bool = True) -> dict[str, Any]:
             error.reason = reason
             raise error
         checkpoint = shard_files.put_back(folder, checkpoint)
-    return storable.unpack(checkpoint)
+    return _later_entries() | storable.unpack(checkpoint)
+
+
+def _later_entries() -> dict[str, Any]:
+    """What an older checkpoint lacks, with the values that it had in effect."""
+    return {
+        "permanent": [],
+        "own_steps": [],
+        "callback_metrics": {},
+        "skipped": {"steps": [], "samples": []},
+        "buffers": [],
+        "training_weights": {},
+        "by_hand": {"frozen": [], "modes": {}},
+    }
 
 
 def shards_of(path: Path) -> list[Path]:
@@ -146,6 +162,32 @@ def shards_of(path: Path) -> list[Path]:
     checkpoint = _load(path)
     names = checkpoint[SHARDS]["files"] if SHARDS in checkpoint else ()
     return [_shard_folder(path, checkpoint) / name for name in names]
+
+
+def has_its_shards(path: Path) -> bool:
+    files.refresh(path.parent / SHARDS)
+    shards = shards_of(path)
+    return not shards or set(shards) <= set(shards[0].parent.iterdir())
+
+
+def remove_unlisted_shards(folder: Path, known: dict[tuple[str, bytes], set[str]]) -> None:
+    """The user's own copies of a checkpoint keep its shards too, and so do damaged files.
+
+    `known` has the folders that each file lists, by its name and seal. So each is read only once.
+    """
+    if not (folder / SHARDS).is_dir():
+        return
+    with suppress(OSError):  # if a file cannot be read just now, all shards stay
+        listed: set[str] = set()
+        for path in filter(Path.is_file, folder.iterdir()):
+            key = path.name, seal_of(path)
+            with suppress(Refused):  # no checkpoint
+                if key not in known:
+                    known[key] = {shard.parent.name for shard in shards_of(path)}
+                listed |= known[key]
+        for shards in (folder / SHARDS).iterdir():
+            if shards.name not in listed and OWN_SHARDS.fullmatch(shards.name):
+                shutil.rmtree(shards)
 
 
 def link(source: Path, name: Path) -> None:

@@ -7,11 +7,10 @@ and gets reported, instead of pairing up with one of ours: torch's default group
 
 import gc
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -28,13 +27,13 @@ NEVER = timedelta(days=7)  # the watchdog decides when a wait is too long, and s
 
 @dataclass
 class _Groups:
+    task: Any = None
     gradients: Any = None
     control: Any = None
     alone: bool = False  # in evaluation and rank-0 work, where no other rank keeps pace
     to_allow_gather: str = ""  # in a step whose batch comes in pieces: the setting that ends that
-    gathers: int = 0  # calls of `gather` that communicated; a CUDA graph cannot replay them
-    meshes: dict[int, Any] = field(default_factory=dict)  # for each `trainer.shard_ranks`
-    before_waiting: Callable[[], None] | None = None  # see engine/parallel/whole_weights.py
+    gathers: int = 0  # calls of `gather` that communicated
+    before_waiting: Callable[[], None] | None = None  # for a strategy whose ranks serve one another
 
 
 # Global, as torch's own default group is: a task calls `gather` with no object of ours at hand.
@@ -51,6 +50,7 @@ def connect(store: dist.Store, rank: int, world_size: int, device: torch.device)
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=world_size, timeout=NEVER
             )
+        groups.task = dist.group.WORLD
         groups.gradients = dist.new_group(backend="nccl" if cuda else "gloo", timeout=NEVER)
         groups.control = dist.new_group(backend="gloo", timeout=NEVER)
     if cuda:
@@ -62,8 +62,7 @@ def connect(store: dist.Store, rank: int, world_size: int, device: torch.device)
 
 def disconnect(seconds: float) -> bool:
     """Ends the groups, and returns False if that takes too long. NCCL may never get through it."""
-    groups.gradients = groups.control = None
-    groups.meshes.clear()
+    groups.task = groups.gradients = groups.control = None
     if not dist.is_initialized():
         return True
     gc.collect()  # NCCL waits for every CUDA graph that has used it
@@ -78,18 +77,18 @@ def connected() -> bool:
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return group.rank() if (group := groups.task or dist.group.WORLD) else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return group.size() if (group := groups.task or dist.group.WORLD) else 1
 
 
 def collectives_entered() -> list[int]:
     """How many collectives this rank has entered: the task's, decisions, gradient syncs."""
     if not connected():
         return [0, 0, 0]
-    all_groups = (dist.group.WORLD, groups.control, groups.gradients)
+    all_groups = (groups.task, groups.control, groups.gradients)
     return [torch_private.collectives_entered(group) for group in all_groups]
 
 
@@ -112,13 +111,6 @@ def all_reduce_max(values: Sequence[float]) -> list[float]:
     with activity.timed("waiting"):
         dist.all_reduce(tensor, dist.ReduceOp.MAX, _control())
     return tensor.tolist()
-
-
-def all_reduce_max_on_device(tensor: Tensor) -> None:
-    """In place, and without waiting for the GPU."""
-    if connected():
-        with activity.timed("waiting"):
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, groups.gradients)
 
 
 def all_equal(value: Any) -> bool:
@@ -192,30 +184,38 @@ def broadcast(tensors: Sequence[Tensor]) -> None:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Inside, `gather` does not communicate, and neither does torchmetrics."""
-    before, is_initialized = groups.alone, dist.is_initialized
-
-    def is_initialized_unless_torchmetrics_asks() -> bool:
-        # Its `compute` waits for every rank if this says yes, and it has no global switch.
-        asking = sys._getframe(1).f_globals.get("__name__", "")
-        return not asking.startswith("torchmetrics.") and dist.distributed_c10d.is_initialized()
-
-    groups.alone = True
-    if connected():
-        dist.is_initialized = is_initialized_unless_torchmetrics_asks
+    """Inside, `gather` does not communicate."""
+    before, groups.alone = groups.alone, True
     try:
         yield
     finally:
-        groups.alone, dist.is_initialized = before, is_initialized
+        groups.alone = before
 
 
 @contextmanager
-def in_pieces(accumulate: int, slices: int | None) -> Iterator[None]:
-    """Goes around a step. If its batch comes in pieces, `gather` is refused: it would see one."""
-    if accumulate > 1:
-        groups.to_allow_gather = "trainer.accumulate=1"
-    elif (slices or 1) > 1:
-        groups.to_allow_gather = "trainer.slices=null"
+def as_one_process() -> Iterator[None]:
+    """Goes around the user's code, where no other rank keeps pace. torch has no default group.
+
+    So a library that asks `is_initialized()` works alone, and any other collective fails at once.
+    """
+    before, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    except ValueError as error:
+        if before is not None and "process group has not been initialized" in str(error):
+            error.add_note(
+                "No other rank runs this code, so a collective would wait for ever. Take the call "
+                "out: score() already gets the Rows of all ranks."
+            )
+        raise
+    finally:
+        dist.group.WORLD = before
+
+
+@contextmanager
+def refusing_gather(fix: str) -> Iterator[None]:
+    """Goes around a step. If its batch comes in pieces, `fix` is the setting that ends that."""
+    groups.to_allow_gather = fix
     try:
         yield
     finally:

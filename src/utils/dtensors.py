@@ -1,6 +1,6 @@
-"""Under FSDP, a weight is a DTensor: it has the whole shape, but holds only this rank's shard.
+"""A weight may be a DTensor of torch's: it has the whole shape, but holds only this rank's shard.
 
-With a plain tensor, these functions do nothing. So their callers need not know the strategy.
+With a plain tensor, these functions do nothing. So their callers need not know how it is stored.
 """
 
 from typing import Any

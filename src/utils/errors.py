@@ -3,19 +3,12 @@
 import difflib
 import errno
 import signal
-import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .project import MACHINERY, SOURCE
+from .project import MACHINERY, SOURCE, edited_files, is_of_a_library
 
-_ON_SHARDS = (
-    "Under FSDP, a block's weights are whole only inside its own forward(). Elsewhere they are "
-    "shards, which not all code can handle. If this is the loss, give the model a method "
-    "fsdp_blocks() that lists only the modules that it calls. If it is the optimizer, choose "
-    "another."
-)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -74,23 +67,27 @@ def as_failure(error: BaseException, where: str) -> Failure:
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         advice = "Make room on that disk, then give the same command again."
         return RunFailed(f"{where} could not write a file:\n{message}\n{advice}", details)
-    if "DTensor" in message or "torch/distributed/tensor/" in details:
-        message += f"\n{_ON_SHARDS}"
     return RunFailed(f"{where} failed:\n{frames}{message}", details)
 
 
 def own_frames(stack: Iterable[traceback.FrameSummary], fallback: int = 3) -> str:
-    """The frames in code that a researcher edits, or the `fallback` innermost if there are none."""
+    """The frames in code that the user has written or edited, or else the `fallback` innermost.
+
+    git may not know of an edit, so the engine's last few frames below those are shown too.
+    """
     frames = list(stack)
-    own = [frame for frame in frames if _is_edited(Path(frame.filename))]
-    return "".join(traceback.format_list(own or frames[max(len(frames) - fallback, 0) :]))
+    own = [place for place, frame in enumerate(frames) if _is_the_users(Path(frame.filename))]
+    below = frames[max(own, default=-1) + 1 :]
+    of_engine = [frame for frame in below if Path(frame.filename).is_relative_to(SOURCE / "engine")]
+    shown = [frames[place] for place in own] + of_engine[-3:]
+    return "".join(traceback.format_list(shown or frames[max(len(frames) - fallback, 0) :]))
 
 
-def _is_edited(file: Path) -> bool:
+def _is_the_users(file: Path) -> bool:
     if file.is_relative_to(SOURCE):
-        return file.relative_to(SOURCE).parts[0].removesuffix(".py") not in MACHINERY
-    libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib"))
-    return not (any(map(file.is_relative_to, libraries)) or file.name.startswith("<frozen"))
+        is_machinery = file.relative_to(SOURCE).parts[0].removesuffix(".py") in MACHINERY
+        return not is_machinery or file in edited_files()
+    return not (is_of_a_library(file) or file.name.startswith("<frozen"))
 
 
 def first_line(error: BaseException) -> str:

@@ -1,7 +1,6 @@
 """Writing files that are whole or absent, and spreadsheets in which text stays text."""
 
 import csv
-import fcntl
 import io
 import json
 import math
@@ -14,7 +13,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock
+
 from . import secrets
+from .trees import tree_map
 
 TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")  # what a kill inside `replacing` leaves
 _FORMULA = re.compile(r"'*\s*[=+@-]")
@@ -89,24 +91,27 @@ def make_folder(path: Path) -> Callable[[], None]:
     return undo
 
 
+def file_lock(path: Path) -> BaseFileLock:
+    """The system drops it when its process dies, however it dies."""
+    return FileLock(path, thread_local=False, fallback_to_soft=False)
+
+
 @contextmanager
 def one_at_a_time(folder: Path) -> Iterator[None]:
     """Makes processes take turns, so that the first does the work and the rest find it done."""
     with ExitStack() as stack:
         with suppress(OSError):  # without locks, or in a read-only folder, each does the work
-            fcntl.lockf(stack.enter_context((folder / ".turn").open("a")), fcntl.LOCK_EX)
+            stack.enter_context(file_lock(folder / ".turn"))
         yield
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, which has no NaN: what is not finite becomes null."""
 
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
+    def finite(_: str, item: Any) -> Any:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(finite(value), indent=indent) + "\n"
+    return json.dumps(tree_map(finite, value), indent=indent) + "\n"
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

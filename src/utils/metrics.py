@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from . import distributed
-from .torch_private import tree_leaves
 
 Sums = dict[str, list[Any]]  # by name: [total, count] of a Mean, or [total] of a Sum
-SKIPPED = "/skipped"  # the name of a Sum that is 1 in a step that was not finite, and was undone
 
 
 class samples_in_batch:
@@ -89,12 +87,15 @@ class Rows:
 
 
 class MetricAccumulator:
-    """Adds up `Mean`s and `Sum`s. They stay on their device until `fetch` reads many at once."""
+    """Adds up `Mean`s and `Sum`s. They stay on their device until `fetch` reads many at once.
+
+    It rounds only once, at the end, so it does not matter which rank had which number. For that, a
+    sum so far is a short list of floats: the rounded sum, what that has left out, and so on.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         self._sums: Sums = {}
-        self._skipped_steps: list[int] = []  # as far as they have been fetched
 
     def add(self, step: int, metrics: Mapping[str, Mean | Sum]) -> None:
         for name, metric in metrics.items():
@@ -102,85 +103,57 @@ class MetricAccumulator:
 
     def fetch(self) -> float:
         """Waits for the device. Returns the first step whose loss was not finite, or infinity."""
-        first_bad, skipped = math.inf, self._fetch_skipped()
+        first_bad = math.inf
         for name, entries in self._waiting.items():
-            columns = [_numbers(metric.total for _, metric in entries)]
+            columns = [numbers(metric.total for _, metric in entries)]
             if isinstance(entries[0][1], Mean):
-                columns.append(_numbers(mean.count for _, mean in entries))
+                columns.append(numbers(mean.count for _, mean in entries))
             counted = []
             for (step, _), total, *count in zip(entries, *columns, strict=True):
                 # The mean of no samples is NaN, which is no fault.
-                if step in skipped or (count == [0] and math.isnan(total)):
+                if count == [0] and math.isnan(total):
                     continue
                 counted.append([total, *count])
                 if name.rpartition("/")[2] == "loss" and not math.isfinite(total):
                     first_bad = min(first_bad, step)
-            self._add_up(self._sums, name, counted or [[0.0] * len(columns)])
+            _add_up(self._sums, name, counted or [[0.0] * len(columns)])
         self._waiting.clear()
         return first_bad
 
-    def _fetch_skipped(self) -> set[int]:
-        entries = self._waiting.pop(SKIPPED, [])
-        flags = _numbers(flag.total for _, flag in entries)
-        steps = [step for (step, _), flag in zip(entries, flags, strict=True) if flag]
-        self._skipped_steps += steps
-        return set(steps)
-
-    def take_skipped_steps(self) -> list[int]:
-        steps, self._skipped_steps = self._skipped_steps, []
-        return steps
-
     def all_gather_sums(self) -> Sums:
-        """A collective: all ranks' sums, added in rank order so that each gets the same bits."""
+        """A collective: all ranks' sums, added up."""
         self.fetch()
         merged: Sums = {}
         for sums in distributed.all_gather_object(self._sums):
             for name, parts in sums.items():
-                self._add_up(merged, name, [parts])
+                _add_up(merged, name, [parts])
         return merged
 
     def all_reduce(self) -> dict[str, float]:
         """A collective: the means and sums over all ranks since the last call."""
         sums, self._sums = self.all_gather_sums(), {}
         values = {}
-        for name, (total, *count) in self._rounded(sums).items():
+        # Sorted, since the order in which the names arrive may depend on the ranks.
+        for name in sorted(sums, key=lambda name: (not name.endswith("loss"), name)):
+            total, *count = (terms[0] for terms in sums[name])
             if not count:
                 values[name] = total
             elif count[0]:
                 values[name] = total / count[0]
         return values
 
-    def _add_up(self, sums: Sums, name: str, rows: list[list[Any]]) -> None:
-        so_far = sums.setdefault(name, [0.0] * len(rows[0]))
-        for row in rows:
-            so_far[:] = [a + b for a, b in zip(so_far, row, strict=True)]
-
-    def _rounded(self, sums: Sums) -> Sums:
-        return sums
-
     def restore(self, sums: Sums) -> None:
         """Takes the sums of all ranks. Only rank 0 keeps them, so that they count once."""
         self._sums = sums if distributed.rank() == 0 else {}
 
 
-class ExactAccumulator(MetricAccumulator):
-    """Rounds only once, at the end. So it does not matter which rank had which number.
-
-    A sum so far is a short list of floats: the rounded sum, what that has left out, and so on.
-    """
-
-    def _add_up(self, sums: Sums, name: str, rows: list[list[Any]]) -> None:
-        columns = zip(*rows, *([sums[name]] if name in sums else []), strict=True)
-        sums[name] = [_exact_sum(tree_leaves(column)) for column in columns]
-
-    def _rounded(self, sums: Sums) -> Sums:
-        # The order in which the names arrive depends on the ranks too.
-        names = sorted(sums, key=lambda name: (not name.endswith("loss"), name))
-        return {name: [parts[0] for parts in sums[name]] for name in names}
+def _add_up(sums: Sums, name: str, rows: list[list[Any]]) -> None:
+    columns = zip(*rows, *([sums[name]] if name in sums else []), strict=True)
+    sums[name] = [_exact_sum(_terms(column)) for column in columns]
 
 
-def accumulator(*, exact: bool) -> MetricAccumulator:
-    return ExactAccumulator() if exact else MetricAccumulator()
+def _terms(column: Iterable[float | list[float]]) -> list[float]:
+    return [term for each in column for term in (each if isinstance(each, list) else [each])]
 
 
 def _exact_sum(terms: list[float]) -> list[float]:
@@ -196,15 +169,15 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _numbers(values: Iterable[Any]) -> list[float]:
+def numbers(values: Iterable[Any]) -> list[float]:
     """Python numbers. Tensors of one kind are read back together, in one copy."""
-    numbers = list(values)
+    read = list(values)
     places = defaultdict(list)
-    for place, value in enumerate(numbers):
+    for place, value in enumerate(read):
         if isinstance(value, Tensor):
             places[value.device, value.ndim, value.dtype].append(place)
     for alike in places.values():
-        fetched = torch.stack([numbers[place] for place in alike]).flatten().tolist()
+        fetched = torch.stack([read[place] for place in alike]).flatten().tolist()
         for place, number in zip(alike, fetched, strict=True):
-            numbers[place] = number
-    return [float(number) for number in numbers]
+            read[place] = number
+    return [float(number) for number in read]

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import site
+import subprocess
 import sys
 import sysconfig
 from contextlib import suppress
@@ -16,6 +17,7 @@ ROOT = SOURCE if (SOURCE / "conf").is_dir() else SOURCE.parent  # holds conf/ an
 # The parts of the package that run the user's code.
 MACHINERY = (
     "engine",
+    "extras",
     "loading",
     "runner",
     "utils",
@@ -25,6 +27,25 @@ MACHINERY = (
     "eval",
     "train",
 )
+
+
+def git(*arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=False)
+    except FileNotFoundError:  # compute nodes often have no git
+        return ""
+    return done.stdout.decode(errors="replace")
+
+
+@cache
+def edited_files() -> set[Path]:
+    """Those that differ from the template's last commit, or from the origin's, as git knows."""
+    if not (ROOT / ".git").exists():
+        return set()
+    titles = "--grep=^Start from the .* template$", "--grep=^Update the .* template$"
+    base = git("log", "-1", "--format=%H", *titles) or git("merge-base", "HEAD", "origin/HEAD")
+    names = git("diff", "--name-only", "-z", base.strip() or "HEAD")
+    return {ROOT / name for name in names.split("\0")}
 
 
 def cache_folder(name: str) -> Path:

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from instep import Plan, Refused
-from instep.data.pairs import chats, examples, pairs, tables
+from instep.data.pairs import chats, examples, pairs
 from instep.data.pairs.rows import read
-from instep.loading import context, identity, splitting
+from instep.loading import context, identity, splitting, spreadsheets
 from tests import language
 from tests.language import END, template, turn
 
@@ -129,7 +129,7 @@ def test_a_bad_row_is_named(name, text, named):
 def test_a_huge_row_is_refused_with_its_place(name, monkeypatch):
     import pandas
 
-    monkeypatch.setattr(tables, "LARGEST_ROW", 1000)
+    monkeypatch.setattr(spreadsheets, "LARGEST_ROW", 1000)
     table = pandas.DataFrame([*language.rows(2), {"prompt": "a\n" * 1000, "completion": "b"}])
     table.to_json("a.jsonl", orient="records", lines=True)
     table.to_json("a.json", orient="records")

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,16 +10,13 @@ from matplotlib.figure import Figure
 
 from instep import Data, Refused, evaluate, fit, load_config, load_run
 from instep.data.datasets import from_datasets
-from tests import ROOT, kit
+from tests import kit
 from tests.helpers import (
     CONF,
-    TINY,
-    TRAIN,
     assert_same_run,
     checkpoint,
     fit_tiny,
     read_notes,
-    summary,
 )
 
 pytestmark = pytest.mark.slow
@@ -80,9 +76,6 @@ def test_the_terminal_the_curves_and_compare_show_every_set(start, capsys, monke
     assert [text.get_text() for text in panel.get_legend().get_texts()][:2] == ["val", "val_ood"]
     scores = [line["val_ood/loss"] for line in run.history if "val/loss" in line]
     assert list(panel.get_lines()[1].get_ydata()) == scores
-    table = start(sys.executable, ROOT / "scripts/compare.py", "run").ends().output
-    for name in ("val_ood/loss", "test_ood/loss"):
-        assert name in table and f"{run.metrics[name]:.4g}" in table
 
 
 class StopsInTheSecondSet(kit.Scripted):
@@ -154,12 +147,3 @@ def test_without_validation_the_same_weights_are_trained(unbroken):
     )
     longer = fit(load_config(["resume=run", "trainer.max_steps=70"], CONF))
     assert longer.summary["best"]["step"] == checkpoint("run", "best.pt")["step"] == 70
-
-
-def test_a_sweep_and_compare_work_with_no_held_out_set_at_all(start):
-    settings = [*NONE, "data.test=null", "data.test_fraction=0", "trainer.max_steps=4"]
-    output = start(*TRAIN, *TINY, "-m", *settings, "seed=0,1", "run_dir=sweep").ends().output
-    assert "the last checkpoint stands for the best" in output
-    assert summary("sweep/seed-1")["metrics"] == {}
-    table = start(sys.executable, ROOT / "scripts/compare.py", "sweep").ends().output
-    assert table.count("finished") == 2

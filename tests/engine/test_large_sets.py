@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from instep import Plan
 from instep.engine import data
-from instep.engine.permutation import permuted
 from instep.utils import seeding
+from instep.utils.permutation import permuted
 from tests import curve, kit
 from tests.helpers import checkpoint, read_notes
 

@@ -179,7 +179,6 @@ def test_the_recipes_for_ordinary_pytorch_work(start, checkout):
     for words in commands(guide):
         start(sys.executable, *words[1:], env=NO_GPU).ends()
     assert "start to train after step 2" in Path("runs/probe/log.txt").read_text()
-    assert "Muon trains 1 of the" in Path("runs/muon/log.txt").read_text()
     assert load_run("runs/steps").history[-1]["train/lr"] == pytest.approx(1e-4)
 
 

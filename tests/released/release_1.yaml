@@ -76,20 +76,6 @@ targets:
   tasks.language_model.LanguageModel: (model, vocabulary, context, sample_length=200)
   tasks.retrieval.Retrieval: (model, ks, temperature=0.1, classes=None)
 
-# What the shipped tasks and models imported. Forks have copied these lines.
-imports:
-  engine.data: [Batch]
-  engine.task: [Outputs, Phase, Task]
-  tasks.class_scores: [class_names, confusion_table, macro_f1]
-  tasks.embedding_scores: [k_means, neighbours, nmi]
-  utils.distributed: [gather]
-  utils.errors: [Refused, RunFailed, did_you_mean]
-  utils.files: [one_at_a_time]
-  utils.logging.media: [Image, Table, Text]
-  utils.metrics: [Mean, Rows]
-  utils.project: [cache_folder]
-  utils.rules: [Count, Fraction, Index, NotNegative, Positive]
-
 flags:
   train.py: [--multirun, -m, --config-dir, -cd, --config-name, -cn, --check]
   eval.py: [--config-dir, -cd]
@@ -180,12 +166,6 @@ keys:
     trainer.max_steps: 200
     trainer.val_every: 50
     trainer.log_every: 10
-  debug/profile:
-    trainer.profile: true
-    trainer.max_steps: 60
-    trainer.val_every: 60
-    trainer.eval_samples: 64
-    trainer.cuda_graph: false
   early_stop/accuracy:
     monitor: val/accuracy
     mode: max
@@ -226,8 +206,6 @@ keys:
     node_rank: null
   logger/none:
     kind: none
-  logger/tensorboard:
-    kind: tensorboard
   logger/wandb:
     kind: wandb
     project: instep

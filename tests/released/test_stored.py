@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 
 from instep import evaluate, fit, load_config, load_run
 from tests import ROOT
-from tests.helpers import TRAIN, contents, scores_on, summary
+from tests.helpers import TRAIN, scores_on, summary
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +35,7 @@ def test_a_stored_run_of_format_1_opens_and_resumes(capsys):
 
 def test_a_stored_run_of_format_1_takes_the_keys_that_came_later():
     shutil.copytree(STORED / "format_1", "run")
-    later = ["data.skip_unreadable=1", "trainer.skip_nonfinite=1", "checkpoint.keep_every=5"]
+    later = ["data.skip_unreadable=1", "checkpoint.keep_every=5"]
     run = fit(load_config(["resume=run", "trainer.max_time=null", *later]))
     expected = json.loads(Path("run/expected.json").read_text())
     assert run.metrics["test/loss"] == pytest.approx(expected["test/loss"], rel=1e-3)
@@ -63,23 +62,6 @@ def test_a_stored_run_with_shards_of_format_2_opens_and_resumes(start, ranks):
     start(*TRAIN, "resume=run", "trainer.max_time=null", f"trainer.gpus={ranks}").ends()
     assert summary("run")["metrics"] == pytest.approx(expected["metrics"], rel=1e-4)
     assert load_run("run").history == [pytest.approx(x, rel=1e-4) for x in expected["history"]]
-
-
-def test_a_stored_sweep_of_format_1_grows_and_is_compared(start):
-    shutil.copytree(STORED / "format_1_sweep", "sweep")
-    before = contents("sweep/optimizer.lr-0.01")
-    settings = ["model=mlp", "model.hidden=2", "logger=none", "trainer.device=cpu"]
-    settings += ["trainer.max_steps=4", "trainer.val_every=2", "run_dir=sweep"]
-    settings += ["trainer.cuda_graph=auto"]  # the default of that release
-    output = start(*TRAIN, "-m", *settings, "optimizer.lr=0.001,0.01,0.1").ends().output
-    assert output.count("Nothing to train") == 2 and "have no effect" not in output
-    assert contents("sweep/optimizer.lr-0.01") == before
-    old_rows = (STORED / "format_1_sweep/summary.csv").read_text().splitlines()
-    assert Path("sweep/summary.csv").read_text().splitlines()[:-1] == old_rows
-
-    table = start(sys.executable, ROOT / "scripts/compare.py", "sweep").ends().output.splitlines()
-    assert table[0].split()[:3] == ["run", "optimizer.lr", "status"]
-    assert table[3].split()[:6] == ["optimizer.lr-0.01", "0.01", "finished", "4", "4", "2.154"]
 
 
 def test_a_stored_evaluation_of_format_1_opens_and_can_be_repeated():

@@ -27,7 +27,7 @@ from instep.runner.jobs.peaks import peak_flops
 from instep.tasks.pretrain import Pretrain
 from scripts import make_tokens
 from tests import ROOT, language
-from tests.helpers import assert_same_run, contents, wait_for
+from tests.helpers import assert_same_run, contents, needs, usable, wait_for
 
 SMALL = [
     *("experiment=pretrain", "data.context=8", "data.batch_size=6", "logger=none"),
@@ -95,6 +95,7 @@ def test_the_batches_are_the_same_on_any_number_of_ranks_and_from_any_step():
 
 
 @pytest.mark.slow
+@needs("slices")
 def test_a_mixture_trains_for_so_many_tokens_and_resumes_elsewhere_to_the_same_bits(on_ranks, once):
     root = once("two-sources", two_sources)
     settings = [
@@ -117,7 +118,9 @@ def test_a_mixture_trains_for_so_many_tokens_and_resumes_elsewhere_to_the_same_b
     assert speed["tokens_per_second"] == pytest.approx(8 * speed["samples_per_second"], rel=1e-3)
 
     begun = on_ranks(
-        "pretrain", 2, {"run": [*settings, "trainer.max_time=0.001s", "trainer.recompute=true"]}
+        "pretrain",
+        2,
+        {"run": [*settings, "trainer.max_time=0.001s", *usable("trainer.recompute=true")]},
     )
     shutil.copytree(begun / "run", "run")
     shutil.copytree(root, "moved")

@@ -16,7 +16,7 @@ from instep.models import hf
 from instep.tasks.sft import FineTune
 from instep.utils import seeding
 from tests import language
-from tests.helpers import TRAIN, assert_same_run, checkpoint, read_notes
+from tests.helpers import TRAIN, assert_same_run, checkpoint, read_notes, usable
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("language")]
 
@@ -74,7 +74,7 @@ def runs(on_ranks, model, ranks):
         "whole": watched,
         "stopped": {"overrides": watched, "fault": stop},
         "resumed": [*watched, "run_dir=stopped"],
-        "recomputed": [*watched, "trainer.recompute=true"],
+        "recomputed": [*watched, *usable("trainer.recompute=true")],
     }
     return on_ranks("sft", ranks, calls)
 
@@ -201,7 +201,7 @@ def test_on_a_gpu_it_learns_with_recomputing_in_bf16(model):
         model,
         "trainer.device=cuda",
         "trainer.gpus=1",
-        "trainer.recompute=true",
+        *usable("trainer.recompute=true"),
         "model.dtype=bfloat16",
     )
     assert run.history[-1]["train/loss"] < run.history[0]["train/loss"] - 1

@@ -10,7 +10,7 @@ import torch
 
 from instep import Refused, evaluate, fit, load_config, load_run
 from tests import language
-from tests.helpers import checkpoint
+from tests.helpers import checkpoint, usable
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("exports")]
 
@@ -118,7 +118,7 @@ def test_an_export_gives_the_runs_loss_and_answers(name):
         assert 2 in opened("run/export")[0].generation_config.eos_token_id
 
 
-@pytest.mark.parametrize("kind", [FULL, "checkpoint.save_frozen=true"])
+@pytest.mark.parametrize("kind", usable(FULL, "checkpoint.save_frozen=true"))
 def test_a_resumed_run_exports_the_same(kind):
     language.make_base("base", generation=SAMPLING)
     write_sets("sets", CHATS)
@@ -139,7 +139,7 @@ def test_gemma_3_trains_and_is_exported_on_two_ranks_and_under_fsdp(on_ranks, on
         language.make_base(home / "base", "Gemma3")
         write_sets(home / "sets", CHATS)
 
-    kinds = {"lora": [], "full": [FULL], "sharded": ["trainer.strategy=fsdp"]}
+    kinds = {"lora": [], "full": [FULL], "sharded": usable("trainer.strategy=fsdp")}
     home = once("gemma", fill)
     runs = on_ranks("gemma-runs", 2, {k: settings(*v, home=home) for k, v in kinds.items()})
     for name in kinds:

@@ -1,4 +1,4 @@
-"""The real wandb client, offline and against a stand-in server; TensorBoard; a user's logger."""
+"""The real wandb client, offline and against a stand-in server, and a user's logger."""
 
 import json
 import signal
@@ -217,24 +217,6 @@ def test_training_goes_on_when_wandb_dies(tiny, server, unbroken, victim):
     assert_same_run("run", unbroken(1))
 
 
-@pytest.mark.slow
-def test_numbers_and_media_reach_tensorboard_and_the_run_folder():
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    run = fit_tiny("run", "logger=tensorboard", f"task._target_={__name__}.Showing")
-    events = EventAccumulator("run/tensorboard").Reload()
-    logged = {event.step: event.value for event in events.Scalars("train/loss")}
-    assert logged == pytest.approx({line["step"]: line["train/loss"] for line in run.history})
-    assert events.Images("val/picture")[0].width == 6
-    assert {"val/words/text_summary", "val/table/text_summary"} <= set(events.Tags()["tensors"])
-    spread = events.Histograms("val/spread")[0].histogram_value
-    assert (spread.min, spread.max, spread.bucket) == (0, 64, SPREAD)
-    bins = Path("run/media/val_spread_00000010.csv").read_text().splitlines()
-    assert bins[:3] == ["from,to,count", "0.0,1.0,1", "1.0,2.0,2"] and len(bins) == 65
-    assert Path("run/media/val_words_00000010.txt").read_text() == "<b>*plain*</b>"
-    assert Path("run/media/val_table_00000010.csv").read_text() == "name,count\n'=1+1,-2\n"
-
-
 def test_a_stopped_run_shows_as_preempted_or_killed_and_never_as_finished(tiny, server):
     ends = {}
     for name in ("SIGTERM", "SIGINT"):
@@ -309,7 +291,7 @@ def test_rank_0_alone_builds_a_users_logger_and_gives_it_everything(tiny):
     assert [{"step": n["step"], **n["numbers"]} for n in logged if n["numbers"]] == run.history
     assert {"val/picture", "val/spread", "test/table"} <= {m for n in logged for m in n["media"]}
     assert (closed["status"], closed["metrics"]) == ("finished", run.metrics)
-    assert not Path("run/tensorboard").exists() and not Path("run/wandb").exists()
+    assert not Path("run/wandb").exists()
 
 
 @pytest.mark.slow

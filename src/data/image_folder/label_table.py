@@ -1,6 +1,5 @@
 """Reads a table of image files and labels, as spreadsheets save it."""
 
-import csv
 import re
 import unicodedata
 from collections import defaultdict
@@ -8,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from ...loading import context
 from ...loading.split_names import split_of
+from ...loading.spreadsheets import Spreadsheet, unclosed_quote
 from ...utils.errors import Refused
 from ...utils.logging.console import warn
 from .listing import Entry, images_under
@@ -19,7 +19,6 @@ COLUMNS = {  # in order of preference
     "label": ("label", "class", "classname", "category", "target"),
     "split": ("split", "subset", "set"),
 }  # fmt: skip
-HEADER_ROWS = 30  # a title and notes may stand above the header
 # Such as #N/A and #DIV/0!, in any language; a column that was too narrow; LibreOffice's.
 ERROR_VALUE = re.compile(r"#(N/[ADB]|NV|\S+[!?]|#{2,})|Err:\d+", re.IGNORECASE)
 NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "None", "none", "NULL", "null"}
@@ -27,32 +26,21 @@ NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "None", "none", "NULL", "null"}
 
 def from_table(root: Path, table: Path) -> list[Entry]:
     """The table's rows, in its order."""
-    try:
-        lines = table.read_text("utf-8-sig").splitlines(keepends=True)
-    except OSError as error:
-        raise Refused(f"data.labels {table} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise Refused(f"{table} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    delimiter, first, columns = _find_header(table, lines)
+    sheet = Spreadsheet(table, lambda names: {"path", "label"} <= _columns(table, names).keys())
+    columns = _columns(table, sheet.header)
+    if not {"path", "label"} <= columns.keys():
+        raise Refused(f"{table} needs a header row with the columns `path` and `label`.")
     images = images_under(root)
     files = _by_any_name(root, list(images))
     is_strict = not context.current().of_first_release
     entries: dict[str, Entry] = {}
-    (_, header), *rows = _rows(table, lines, first, delimiter)
-    for numbers, row in rows:
-        if not "".join(row).strip() or row == header:
-            continue
-        where = f"{table}, line {numbers[0] + 1}"
+    for where, row in sheet.rows(holds_texts=False):
         # A quoted cell may hold line breaks, but no rows.
-        for line in lines[numbers[0] + 1 : numbers[-1] + 1] if is_strict else ():
-            cell = "".join(line.split(delimiter)[columns["path"] :][:1])
+        for line in sheet.delimiter.join(row).splitlines()[1:] if is_strict else ():
+            cell = "".join(line.split(sheet.delimiter)[columns["path"] :][:1])
             if _key(cell.strip().strip('"'), root) in files:
-                raise _unclosed_quote(where)
-        if "".join(row[len(header) :]).strip():
-            raise Refused(
-                f"{where} has more cells than the header. Quote cells that hold {delimiter!r}."
-            )
-        cells = {name: "".join(row[place : place + 1]).strip() for name, place in columns.items()}
+                raise unclosed_quote(where)
+        cells = {name: row[place].strip() for name, place in columns.items()}
         matches = files.get(_key(cells["path"], root), [])
         matches = [path for path in matches if path == cells["path"]] or matches
         matches = list(dict.fromkeys(images[path] for path in matches))
@@ -82,26 +70,6 @@ def from_table(root: Path, table: Path) -> list[Entry]:
     return list(entries.values())
 
 
-def _rows(table: Path, lines: list[str], first: int, delimiter: str) -> list[tuple[range, list]]:
-    """Each row from line `first` on, with the numbers of its lines."""
-    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
-    rows, start = [], first
-    try:
-        for row in reader:
-            rows.append((range(start, first + reader.line_num), row))
-            start = first + reader.line_num
-    except csv.Error:  # a cell without an end
-        raise _unclosed_quote(f"{table}, line {start + 1}") from None
-    return rows
-
-
-def _unclosed_quote(where: str) -> Refused:
-    return Refused(
-        f"{where} opens a quote that it does not close, so the next rows would be lost. "
-        "Delete the quote, or close it."
-    )
-
-
 def _through_a_link(
     root: Path, name: str, files: dict[str, list[str]], images: dict[str, str]
 ) -> list[str]:
@@ -110,20 +78,15 @@ def _through_a_link(
     return [images[path] for path in named if (root / path).samefile(root / name)][:1]
 
 
-def _find_header(table: Path, lines: list[str]) -> tuple[str, int, dict[str, int]]:
-    for number, line in enumerate(lines[:HEADER_ROWS]):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-            columns = {}
-            for column, aliases in COLUMNS.items():
-                if alias := next((alias for alias in aliases if alias in names), None):
-                    if names.count(alias) > 1:
-                        raise Refused(f"{table} has two columns named {alias}. Rename one.")
-                    columns[column] = names.index(alias)
-            if "path" in columns and "label" in columns:
-                return delimiter, number, columns
-    raise Refused(f"{table} needs a header row with the columns `path` and `label`.")
+def _columns(table: Path, header: list[str]) -> dict[str, int]:
+    """The places of those of `COLUMNS` that it has."""
+    names, columns = [re.sub(r"[\W_]", "", cell).lower() for cell in header], {}
+    for column, aliases in COLUMNS.items():
+        if alias := next((alias for alias in aliases if alias in names), None):
+            if names.count(alias) > 1:
+                raise Refused(f"{table} has two columns named {alias}. Rename one.")
+            columns[column] = names.index(alias)
+    return columns
 
 
 def _by_any_name(root: Path, paths: list[str]) -> dict[str, list[str]]:

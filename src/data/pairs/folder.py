@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ...loading.split_names import SPLITS, files_by_split, matches, split_of
+from ...loading.tables import SUFFIXES
 from ...utils.errors import Refused
-from .tables import SUFFIXES
 
 UNREADABLE = (".gz", ".zst", ".bz2", ".xz", ".zip", ".arrow", ".xlsx")
 

@@ -45,6 +45,12 @@ def check_no_twins(where: str, names: Iterable[str]) -> None:
         raise Refused(f"{where} has two columns named {twins[0]}. Rename one.")
 
 
+def is_header(where: str, names: list[str]) -> bool:
+    if found := layouts_of(map(plain, names)):
+        check_no_twins(where, names)
+    return bool(found)
+
+
 def missing_columns(where: str, names: Iterable[str]) -> Refused:
     return Refused(
         f"{where} has the columns {', '.join(names) or '(none)'}. It needs prompt and completion, "

@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...loading import tables
 from ...loading.split_names import matches
 from ...utils.errors import Refused
-from . import layouts, tables
+from . import layouts
 from .layouts import ABOUT_A_ROW, AFTER_THE_PROMPT, plain
 
 ROLES = {
@@ -39,9 +41,12 @@ def read(path: Path, ignore: Collection[str] = ()) -> Iterator[Row]:
     """`ignore` names the columns to leave out, and the keys of a turn, as in messages.name."""
     # If one pair has these, all become chats. Or the model would learn two forms of a prompt.
     of_chats = {name for name in ("system", "tools") if not matches(name, ignore)}
-    columns = (set(map(plain, cells)) for _, cells in tables.read(path))
+    columns = (
+        set(map(plain, cells))
+        for _, cells in tables.read(path, partial(layouts.is_header, path.name))
+    )
     has_them = bool(of_chats) and any(of_chats & each for each in columns)
-    for where, given in tables.read(path):
+    for where, given in tables.read(path, partial(layouts.is_header, path.name)):
         cells = {name: value for name, value in given.items() if plain(name) not in ignore}
         try:
             row = _row(where, cells, ignore, as_chat=has_them)

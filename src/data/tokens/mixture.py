@@ -11,8 +11,8 @@ import numpy as np
 from torch.utils.data import ConcatDataset
 
 from ...engine.data import Plan, Split
-from ...engine.permutation import permuted
 from ...loading.indexed import IndexedSplit
+from ...utils.permutation import permuted
 
 
 class Mixture:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...utils import dtensors
-from ...utils.contents import are_alike
+from ...utils.objects.contents import are_alike
+from ...utils.objects.snapshot import fingerprint
 from ...utils.torch_private import tree_leaves
-from ..snapshot import fingerprint
 
 NOT_STATE = ("params", "param_names", "param_groups", "defaults", "found_inf")
 # In a checkpoint, a weight or its `id` stands as one of these, with the weight's number.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from ... import extras
 from ...kept_code import ASKS_FOR_RESTART
 from ...utils import signals
 from ...utils.errors import Refused
@@ -15,11 +16,9 @@ from ...utils.logging.console import muted
 from ..config import checks
 from ..config.composing import Composer, given, parse
 from ..jobs.request import Request
-from ..launch import imports, naming, restarts, snapshot
+from ..launch import naming, process, restarts, snapshot
 from ..launch.fork_server import ForkServer
-from . import hints, multirun, preparing
-
-CHECK_TIMEOUT = "2m"  # a check that hangs should say so soon
+from . import hints, preparing
 
 
 def run(name: str) -> None:
@@ -27,9 +26,9 @@ def run(name: str) -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--config-dir", "-cd")
     if name == "train":
-        parser.add_argument("--multirun", "-m", action="store_true")
         parser.add_argument("--config-name", "-cn", default="train")
-        parser.add_argument("--check", action="store_true")
+        for flags in extras.COMMANDS:
+            parser.add_argument(*flags, action="store_true")
         parser.add_argument("--submitted", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
     if ASKS_FOR_RESTART in os.environ:
@@ -38,21 +37,28 @@ def run(name: str) -> None:
         if name == "eval":
             request = _evaluation(arguments, server)
         elif arguments.submitted:
-            with signals.interruptible(), imports.heavy():
+            with signals.interruptible(), process.heavy_import():
                 request = preparing.submitted(arguments.submitted)
         else:
             composer = Composer(arguments.config_dir, arguments.config_name)
             overrides = parse(arguments.overrides)
-            if not arguments.check and multirun.is_wanted(composer, overrides, arguments.multirun):
-                multirun.run(composer, overrides, hints.as_given(), server)
+            if given(overrides, "resume") is None and not _command(arguments):
+                arguments.multirun = composer.asks_for_multirun(overrides)
+            if command := _command(arguments):
+                extras.load(*command, module="command").run(composer, overrides, server)
                 return
-            node = preparing.training_config(composer, overrides)
-            if arguments.check and given(overrides, "trainer.timeout") is None:
-                node.trainer.timeout = CHECK_TIMEOUT
-            request = _training(arguments, node, server)
+            request = _training(arguments, preparing.training_config(composer, overrides), server)
         from ..launch.start import start
 
         start(request, server)
+
+
+def _command(arguments: argparse.Namespace) -> tuple[str, str] | None:
+    """The extra that runs in place of training, and the flag that asks for it."""
+    asked = (
+        (name, flags) for flags, name in extras.COMMANDS.items() if vars(arguments)[flags[0][2:]]
+    )
+    return next(((name, flags[-1]) for name, flags in asked), None)
 
 
 def _training(arguments: argparse.Namespace, node: DictConfig, server: ForkServer) -> Request:
@@ -60,13 +66,12 @@ def _training(arguments: argparse.Namespace, node: DictConfig, server: ForkServe
         job = naming.recall_first_start(node)
         config = checks.checked(node)
         preparing.warn_of_ignored_keys(config)
-        imports.use_one_thread_for_slices(config)
+        os.environ.update(extras.variables(config))  # before torch is imported
         server.start_if_useful(config)
-        kind = "check" if arguments.check else "train"
         has_node_rank = config["launcher"].get("node_rank") is not None
         resume = hints.to_resume(arguments.config_dir, has_node_rank)
-        with imports.heavy():
-            request = preparing.request(kind, config, hints.as_given(), resume, job)
+        with process.heavy_import():
+            request = preparing.request("train", config, hints.as_given(), resume, job)
         return replace(request, config_dir=arguments.config_dir)
 
 
@@ -81,7 +86,7 @@ def _may_restart(arguments: argparse.Namespace) -> bool:
                 composer = Composer(arguments.config_dir, arguments.config_name)
                 node = preparing.training_config(composer, parse(arguments.overrides))
                 naming.recall_first_start(node)
-                config, trains = checks.checked(node), not arguments.check
+                config, trains = checks.checked(node), not _command(arguments)
     except Refused:
         return False
     return trains and restarts.answer_job_script(
@@ -92,7 +97,7 @@ def _may_restart(arguments: argparse.Namespace) -> bool:
 def _evaluation(arguments: argparse.Namespace, server: ForkServer) -> Request:
     composer, overrides = Composer(arguments.config_dir), parse(arguments.overrides)
     with signals.interruptible():
-        with imports.heavy():
+        with process.heavy_import():
             config = checks.checked(preparing.evaluation_config(composer, overrides))
         server.start_if_useful(config)
         return preparing.request("eval", config, hints.as_given())

@@ -6,13 +6,13 @@ In `cli/`, what needs torch is imported late, so that `--help` and a misspelt ke
 import os
 import sys
 import time
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ...utils import signals
 from ...utils.errors import Failure, Interrupted, as_failure, exit_status
 from ...utils.logging.console import complain, console, flush_streams
 from ...utils.project import ROOT
-from ..launch import exiting
+from ..launch import process
 from ..launch.rank_info import RankInfo, exit_with_torchrun, find_rank_info
 
 HYDRA_FLAGS = ("--help", "--hydra-help", "--cfg", "--info", "--shell-completion")
@@ -46,15 +46,22 @@ def _main(name: str) -> NoReturn:
             status = _report(error, rank_info)
         flush_streams()
         if rank_info is not None or status not in (0, 2):
-            exiting.at_once(status)
+            process.exit_at_once(status)
     sys.exit(status)
 
 
 def _let_hydra_answer(name: str) -> NoReturn:
     import hydra
+    from hydra.core.plugins import Plugins
+    from hydra.plugins.search_path_plugin import SearchPathPlugin
 
-    from .. import config  # noqa: F401  (registers ${pkg:...})
+    from ..config.composing import add_extras
 
+    class Extras(SearchPathPlugin):
+        def manipulate_search_path(self, search_path: Any) -> None:
+            add_extras(search_path)
+
+    Plugins.instance().register(Extras)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or it prints a traceback itself
     try:
         hydra.main(str(ROOT / "conf"), name, version_base="1.3")(lambda _: None)()

@@ -1,5 +1,6 @@
 """From overrides to a checked request: a new run, a resumed run, or an evaluation."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,19 +8,24 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
+from ... import extras
 from ...utils.errors import Refused
 from ...utils.logging.console import warn
 from ...utils.rules import OnResume
 from ...utils.run_folder import LAST, RunFolder, find_checkpoint
+from ...utils.trees import flatten
 from .. import config as configs
 from ..config import PLAN_KEYS, Config, hydra_conventions, masks, schema, trust
 from ..config.composing import Composer, given, lines
 from ..config.targets import check_targets
+from ..config.upgrading import upgraded, without_unused_keys
 from ..jobs import code_archive
 from ..jobs.existing_run import with_rule
 from ..jobs.request import Request
-from ..launch import imports, snapshot
+from ..launch import snapshot
 from ..launch.rank_info import find_rank_info
+
+JOBS = {"train": "runner.jobs.train_job.TrainJob", "eval": "runner.jobs.eval_job.EvalJob"}
 
 
 def training_config(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
@@ -39,6 +45,10 @@ def training_config(composer: Composer, overrides: Sequence[Override]) -> DictCo
         raise Refused(
             "A stored config is already resolved, so vars has no effect. Set the key itself."
         )
+    for key in flatten(stored):
+        if schema.on_resume(key) is OnResume.REFUSED:
+            extras.require_for(key)
+    stored = without_unused_keys(stored, also_if_on=True)  # the run can go on without these
     if find_rank_info() is not None:  # the job decides
         stored["trainer"] |= {"gpus": "auto", "nodes": "auto"}
     if "node_rank" in stored["launcher"]:  # what is stored is node 0's
@@ -93,7 +103,7 @@ def _of_checkpoint(path: Path) -> Config:
     """Its config, with the place where its run last found the data."""
     from ...utils import checkpoint_file  # imports torch
 
-    stored, run = checkpoint_file.read(path)["config"], RunFolder(path.parent.parent)
+    stored, run = upgraded(checkpoint_file.read(path)["config"]), RunFolder(path.parent.parent)
     if run.record.is_file() and run.config.is_file():
         latest = configs.read(run.config)
         is_its_run = not with_rule(configs.differences(stored, latest), OnResume.REFUSED)
@@ -112,7 +122,7 @@ def evaluation_config(
     stored = masks.revealed(_of_checkpoint(path), lambda: with_secrets or {})
     own = Composer(composer.config_dir, "eval").compose([])
     # What only training needs may not even be importable here.
-    stored |= {"launcher": {}, "callbacks": {}}
+    stored = without_unused_keys(stored, also_if_on=True) | {"launcher": {}, "callbacks": {}}
     if schema.has_own_logger(stored):
         stored["logger"] = {}
     for key, value in configs.resolve(own).items():
@@ -134,21 +144,20 @@ def request(
     job: dict[str, Any] | None = None,
 ) -> Request:
     """Takes a config from `checks.checked`, and runs the remaining checks, which import torch."""
-    if kind == "check":
-        config = {section: config[section] for section in ("trainer", "launcher", "run_dir")}
-    else:
-        check_targets(config)
+    check_targets(config)
     from ..launch.start import prepare
 
     modules = code_archive.own_modules(config)  # the checks have imported them
-    return prepare(Request(kind, config, command, resume_command, job=job, modules=modules))
+    return prepare(
+        Request(kind, config, JOBS[kind], command, resume_command, job=job, modules=modules)
+    )
 
 
 def submitted(file: Path) -> Request:
     """Inside a SLURM job: the request that was checked and queued on the login node."""
     request = snapshot.queued_request(file)
     masks.refuse_masks(request.config)
-    imports.use_one_thread_for_slices(request.config)
+    os.environ.update(extras.variables(request.config))
     from ..launch.start import prepare
 
     return prepare(request)

@@ -1,30 +1,23 @@
 """A run's config as plain data: all resolved, except for `${pkg:...}` and the run's folder."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from ... import extras
 from ...utils import files
 from ...utils.project import PACKAGE
+from ...utils.trees import flatten, tree_map
 from . import masks
+from .upgrading import upgraded
 
 Config = dict[str, Any]
 # These stand in `data`, but are not for its target.
 PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers", "skip_unreadable")
 SCHEDULER_KEYS = ("warmup_steps", "monitor")  # the same, beside one of torch's schedulers
-# Keys that the first release lacks, with the value that its runs had in effect.
-LATER_KEYS = {
-    "trainer.strategy": "ddp",
-    "trainer.skip_nonfinite": 0,
-    "trainer.recompute": False,
-    "trainer.rank_zero_buffers": False,
-    "data.skip_unreadable": 0,
-    "checkpoint.save_frozen": True,
-    "launcher.restarts": 0,
-}
 RUN_DIR = "${hydra:runtime.output_dir}"  # stays in the config, since a run's folder may move
 
 OmegaConf.register_new_resolver("pkg", lambda path: f"{PACKAGE}.{path}", replace=True)
@@ -33,7 +26,7 @@ OmegaConf.register_new_resolver("pkg", lambda path: f"{PACKAGE}.{path}", replace
 def resolve(node: Any) -> Config:
     def portable(key: Any, text: str) -> str:
         package, _, path = text.partition(".")
-        return f"${{pkg:{path}}}" if key == "_target_" and package == PACKAGE else text
+        return f"${{pkg:{path}}}" if key.endswith("_target_") and package == PACKAGE else text
 
     return _map_texts(OmegaConf.to_container(node, resolve=True, throw_on_missing=True), portable)
 
@@ -42,7 +35,7 @@ def as_node(config: Mapping[str, Any]) -> DictConfig:
     """The config for Hydra, or for access by attribute. Resolved text stays as it is."""
 
     def escaped(key: Any, text: str) -> str:
-        if key == "_target_" or "${" not in text:
+        if key.endswith("_target_") or "${" not in text:
             return text
         # In front of "${", OmegaConf reads backslashes in pairs.
         *heads, tail = text.split("${")
@@ -59,23 +52,8 @@ def with_run_dir(value: Any, run_dir: str | Path | None) -> Any:
     return _map_texts(value, lambda _, text: text.replace(RUN_DIR, str(run_dir)))
 
 
-def _map_texts(value: Any, change: Any, key: Any = None) -> Any:
-    if isinstance(value, dict):
-        return {name: _map_texts(item, change, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_map_texts(item, change) for item in value]
-    return change(key, str(value)) if isinstance(value, str | Path) else value
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping) and value:
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
+def _map_texts(tree: Any, change: Callable[[str, str], str]) -> Any:
+    return tree_map(lambda k, v: change(k, str(v)) if isinstance(v, str | Path) else v, tree)
 
 
 def nested_targets(value: Any, key: str = "") -> Iterator[tuple[str, Config]]:
@@ -98,7 +76,7 @@ def settings(config: Config) -> dict[str, Any]:
     """The flat config, to compare runs by. An empty section is the same as none."""
     config = masks.without_secrets(config)
     flat = flatten({k: v for k, v in config.items() if v != {} and k != "trust"})
-    return flat | {key: value for key, value in LATER_KEYS.items() if key not in flat}
+    return {key: each.off for key, each in extras.KEYS.items()} | flat
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
@@ -124,7 +102,7 @@ def quoted(text: str) -> str:
 def read(path: Path) -> Config:
     node: Any = OmegaConf.load(path)
     run_dir, node.run_dir = node.get("run_dir"), f"\\{RUN_DIR}"
-    return resolve(node) | {"run_dir": run_dir}
+    return upgraded(resolve(node) | {"run_dir": run_dir})
 
 
 def write(path: Path, config: Config) -> None:

@@ -1,7 +1,6 @@
 """Refuses a bad config before any rank starts. Nothing here imports torch."""
 
 import copy
-import importlib.util
 import re
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -12,28 +11,22 @@ from typing import get_args
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from ... import extras
 from ...engine.config import EarlyStopConfig
 from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.metric_names import is_held_out, usual_mode
 from ...utils.rules import Count
 from ...utils.run_folder import RunFolder, find_checkpoint
+from ...utils.trees import flatten
 from .. import config as configs
-from . import Config, flatten, hydra_private, masks, schema, shown, values
+from . import Config, hydra_private, masks, schema, shown, values
+from .upgrading import with_moved_targets, without_unused_keys
 
 NEW_TRAINER_KEY = (
     "To add a key of your own, give it a default in conf/trainer/default.yaml and a type in "
     "TrainerConfig (src/engine/config.py). Then use trainer.{name} in src/engine/loop.py or "
     "step.py."
 )
-BESIDE_FSDP = {
-    "slices": (None, "the order of FSDP's sums depends on the number of ranks"),
-    "sync_batchnorm": (False, "NCCL may deadlock if both communicate at once"),
-}
-BESIDE_SLICES = {  # by key: the value that it must have, and why
-    "accumulate": (1, "a rank takes its slices one after another, so more slices save memory too"),
-    "sync_batchnorm": (False, "that needs all slices at once"),
-    "compile": (False, "the compiled kernels depend on which slices a rank has seen"),
-}
 
 
 def checked(node: DictConfig) -> Config:
@@ -49,7 +42,7 @@ def checked(node: DictConfig) -> Config:
         raise Refused(f"{error.full_key} has no value. Set it: {error.full_key}=...") from None
     except OmegaConfBaseException as error:
         raise Refused(f"{error.full_key}: {first_line(error)}") from None
-    config = masks.revealed(config)
+    config = masks.revealed(without_unused_keys(with_moved_targets(config)))
     masks.refuse_masks(config)
     masks.find(config)  # so that no message shows one
     check_keys(config)
@@ -59,8 +52,6 @@ def checked(node: DictConfig) -> Config:
     _check_values(config)
     if config["logger"].get("kind") == "wandb":
         _check_wandb_labels(config["logger"])
-    _check_slices(config)
-    _check_strategy(config)
     _absolute_paths(config)
     _check_paths(config)
     _settle_monitors(config)
@@ -72,13 +63,14 @@ def check_keys(config: Config) -> None:
     open_sections = list(schema.OPEN_SECTIONS)
     if schema.has_own_logger(config):
         open_sections.append("logger")
-    flat = flatten(config)
+    flat = flatten(without_unused_keys(config))
     open_keys = [key for key in flat if "." in key and key.partition(".")[0] in open_sections]
     for key, value in flat.items():
         if key in keys or key in open_keys or key == schema.FREE_SECTION:
             continue
         if key in ("early_stop", "callbacks") and not value:
             continue
+        extras.require_for(key)
         if key.partition(".")[0] in schema.OVERLAYS:
             raise missing_header(key.partition(".")[0])
         if key in open_sections or any(known.startswith(f"{key}.") for known in keys):
@@ -143,8 +135,6 @@ def _check_logger(config: Config) -> None:
             f"There is no built-in logger named {logger['kind']}. To use your own, set "
             "logger._target_ in place of logger.kind: see docs/extending.md."
         )
-    elif logger.get("kind") == "tensorboard" and not importlib.util.find_spec("tensorboard"):
-        raise Refused("logger=tensorboard needs an extra: pip install '.[tensorboard]'")
 
 
 def _check_wandb_labels(logger: Config) -> None:
@@ -161,7 +151,7 @@ def _check_wandb_labels(logger: Config) -> None:
             raise Refused(f"logger.tags has {tag}, but W&B takes at most 64 characters in a tag.")
 
 
-@cache  # a sweep checks every key for each trial
+@cache  # one command may check many configs
 def _rule_for(name: str) -> values.Rule:
     return values.Rule((schema.KEYS | schema.EVAL_KEYS)[name].annotation)
 
@@ -177,35 +167,6 @@ def _check_values(config: Config) -> None:
             raise missing_key(name)
     if not any(map(config["trainer"].get, schema.LENGTHS)):
         raise Refused("The run has no length. Set trainer.max_epochs or trainer.max_steps.")
-
-
-def _check_slices(config: Config) -> None:
-    trainer, batch_size = config["trainer"], config["data"]["batch_size"]
-    if not trainer.get("slices") or "ckpt" in config:
-        return
-    for key, (harmless, reason) in BESIDE_SLICES.items():
-        if trainer[key] != harmless:
-            raise Refused(
-                f"trainer.slices cannot be combined with trainer.{key}: {reason}. "
-                f"Set trainer.{key}={shown(harmless)}."
-            )
-    if trainer["slices"] > batch_size:
-        raise Refused(
-            f"trainer.slices={trainer['slices']}, but a batch has only {batch_size} samples. "
-            "Lower it, or raise data.batch_size."
-        )
-
-
-def _check_strategy(config: Config) -> None:
-    trainer = config["trainer"]
-    if trainer.get("strategy") != "fsdp" or "ckpt" in config:
-        return
-    for key, (harmless, reason) in BESIDE_FSDP.items():
-        if trainer.get(key) != harmless:
-            raise Refused(
-                f"trainer.strategy=fsdp cannot be combined with trainer.{key}: {reason}. "
-                f"Set trainer.{key}={shown(harmless)}, or trainer.strategy=ddp."
-            )
 
 
 def _absolute_paths(config: Config) -> None:

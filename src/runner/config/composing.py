@@ -1,6 +1,5 @@
 """Composes a config with Hydra, from conf/ or on top of a stored run, and words its errors."""
 
-import copy
 import os
 import re
 import shutil
@@ -9,14 +8,15 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import version
-from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
@@ -25,12 +25,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from ... import kept_code
+from ... import extras, kept_code
 from ...utils.errors import Refused, did_you_mean, first_line
 from ...utils.logging.console import warn
 from ...utils.project import PACKAGE, ROOT
+from ...utils.trees import flatten
 from .. import config as configs
-from . import PLAN_KEYS, Config, flatten, hydra_conventions, masks, schema
+from . import PLAN_KEYS, Config, hydra_conventions, masks, schema
 from .checks import missing_header, missing_key, unknown_key
 from .hydra_private import (
     ConfigLoader,
@@ -44,7 +45,7 @@ def parse(overrides: Sequence[str]) -> list[Override]:
     return [_parse_one(text) for text in overrides]
 
 
-@cache  # a sweep's trials have most overrides in common
+@cache  # parsing is slow, and the runs of one command share most overrides
 def _parse_one(text: str) -> Override:
     parser = OverridesParser.create()
     key, equals, value = text.partition("=")
@@ -67,8 +68,10 @@ def given(overrides: Sequence[Override], key: str) -> Any:
     return values[-1] if values else None
 
 
-def _is_for_hydra(override: Override) -> bool:
-    return override.key_or_group.partition(".")[0] == "hydra"
+def _refuse_absent_extras(overrides: Sequence[Override]) -> None:
+    for each in overrides:
+        extras.require_for(each.key_or_group)
+        extras.require_for(str(each.input_line).lstrip("+"))
 
 
 def _turning_early_stop_off(overrides: Sequence[Override]) -> list[Override]:
@@ -96,17 +99,26 @@ def _as_at_first_start(folder: Path) -> Path:
     return unpacked
 
 
+def add_extras(search: ConfigSearchPath) -> None:
+    """Lets Hydra find each extra's own options. Their keys become the config named `extras`."""
+    folders = [_as_at_first_start(extras.HERE / name / "conf") for name in extras.present()]
+    for folder in filter(Path.is_dir, folders):
+        search.append("extras", f"file://{folder}", SearchPathQuery(provider="main"))
+    keys = [OmegaConf.load(file) for folder in folders for file in folder.glob("keys.yaml")]
+    ConfigStore.instance().store("extras", OmegaConf.merge({}, *keys), package="_global_")
+
+
 @dataclass(frozen=True)
 class Composer:
     config_dir: str | None = None  # the user's own configs, and modules
     config_name: str = "train"
-    _bases: dict[tuple[str, ...], DictConfig] = field(default_factory=dict, init=False)
 
     @cached_property
     def loader(self) -> ConfigLoader:
         version.setbase("1.3")
         setup_globals()
         search = create_config_search_path(str(_as_at_first_start(ROOT / "conf")))
+        add_extras(search)
         self.make_modules_importable()
         if self.config_dir is not None:
             folder = Path(self.config_dir).resolve()
@@ -128,13 +140,14 @@ class Composer:
 
     def with_hydra(self, overrides: Sequence[Override], mode: RunMode = RunMode.RUN) -> DictConfig:
         """The composed config, still with Hydra's own section."""
+        _refuse_absent_extras(overrides)
         for each in overrides:
             if each.key_or_group in ("hydra.run.dir", "hydra.sweep.dir"):
                 raise Refused(f"{each.key_or_group} has no effect here. Set run_dir instead.")
             if each.key_or_group == "hydra/launcher" and "slurm" in str(each.value()):
                 raise Refused(hydra_conventions.USE_OUR_LAUNCHER)
         off = _turning_early_stop_off(overrides)
-        with self._in_plain_words(overrides):
+        with self.in_plain_words(overrides):
             others = lines([each for each in overrides if each not in off])
             node = self.loader.load_configuration(self.config_name, others, mode)
         if off:
@@ -147,31 +160,24 @@ class Composer:
                     node.logger.project = project
         return node
 
-    def swept_in_files(self, settings: DictConfig, overrides: Sequence[Override]) -> list[Override]:
-        """What `hydra.sweeper.params` sweeps, unless the command line has a say."""
-        own = {each.key_or_group for each in overrides}
-        params = settings.hydra.sweeper.get("params") or {}
-        return parse([f"{key}={value}" for key, value in params.items() if key not in own])
-
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         return self.for_job(self.with_hydra(overrides))
 
-    def for_trial(self, overrides: Sequence[Override], number: int, sweep: Path) -> DictConfig:
-        """Composing is slow, so trials that choose the same options share one base."""
-        groups = [each for each in overrides if self.is_group(each) or _is_for_hydra(each)]
-        values = [each for each in overrides if each not in groups]
-        if (key := tuple(lines(groups))) not in self._bases:
-            self._bases[key] = self.for_job(self.with_hydra(groups), number, sweep)
-        node = copy.deepcopy(self._bases[key])
-        with self._in_plain_words(overrides):
-            apply_overrides(values, node)
-        # Hydra's own section differs from trial to trial, as in ${hydra:job.num}.
-        if "${hydra:" in str(OmegaConf.to_container(node)).replace(configs.RUN_DIR, ""):
-            return self.for_job(self.with_hydra(overrides), number, sweep)
-        return node
+    def asks_for_multirun(self, overrides: Sequence[Override]) -> bool:
+        """A config may set `hydra.mode`, in place of the flag."""
+        single = [each for each in overrides if not each.is_sweep_override()]
+        if self.with_hydra(single).hydra.mode == RunMode.MULTIRUN:
+            return True
+        for each in overrides:
+            if each.is_sweep_override():
+                quoted = f"""'{each.key_or_group}="{str(each.input_line).partition("=")[2]}"'"""
+                raise Refused(
+                    f"{each.input_line} names several values. Add -m to sweep, or write {quoted}."
+                )
+        return False
 
-    def for_job(self, node: DictConfig, number: int = 0, sweep: Path | None = None) -> DictConfig:
-        hydra_conventions.fill_in(node.hydra, number, sweep)
+    def for_job(self, node: DictConfig, number: int = 0) -> DictConfig:
+        hydra_conventions.fill_in(node.hydra, number)
         keep_hydra_section(node)
         return node
 
@@ -183,6 +189,7 @@ class Composer:
 
     def on_top_of(self, stored: Config, overrides: Sequence[Override]) -> DictConfig:
         """A stored config with overrides. A group's option replaces its whole section."""
+        _refuse_absent_extras(overrides)
         for each in overrides:
             if each.is_sweep_override():
                 raise Refused(f"{each.input_line} names several values. Give one.")
@@ -197,8 +204,6 @@ class Composer:
         for name in ("logger", "launcher"):
             if "kind" not in stored[name] or stored[name]["kind"] != plain[name].get("kind"):
                 del defaults[name]
-        if stored["launcher"] and "restarts" in plain["launcher"]:  # a key of every launcher
-            defaults.setdefault("launcher", {"restarts": plain["launcher"]["restarts"]})
         node = OmegaConf.create(defaults)
         node.merge_with(OmegaConf.to_container(configs.as_node(stored)))
         for each in groups:
@@ -211,12 +216,12 @@ class Composer:
                 OmegaConf.update(node, key, value, merge=False)
         OmegaConf.set_struct(node, True)
         values = [each for each in overrides if not self.is_group(each)]
-        with self._in_plain_words(overrides, list(flatten(stored))):
+        with self.in_plain_words(overrides, list(flatten(stored))):
             apply_overrides(values, node)
         return node
 
     @contextmanager
-    def _in_plain_words(
+    def in_plain_words(
         self, overrides: Sequence[Override], keys: Sequence[str] = ()
     ) -> Iterator[None]:
         try:
@@ -225,6 +230,7 @@ class Composer:
             group, _, name = str(error.missing_cfg_file).rpartition("/")
             if group == "hydra/launcher" and "slurm" in name:
                 raise Refused(hydra_conventions.USE_OUR_LAUNCHER) from None
+            extras.require_for(f"{group}={name}")
             options = error.options or []
             missing = f"There is no {group or 'config'} named {name}.{did_you_mean(name, options)}"
             choices = f" There are: {', '.join(options)}." if options else ""

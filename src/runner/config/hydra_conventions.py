@@ -3,12 +3,10 @@ work here, and each of the others gets a warning that says what to use in its pl
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ...utils.errors import Refused
 from . import RUN_DIR, Config, schema
 
 _OWN_LOGGING = "What your code logs goes to log.txt. Set up `logging` in your own module."
@@ -46,13 +44,6 @@ def notices(node: DictConfig, usual_logging: Any) -> Iterator[str]:
         yield "hydra/launcher has no effect here: runs go one after another. See launcher=slurm."
 
 
-def refuse_cluster_launcher(hydra: DictConfig) -> None:
-    """A sweep that is meant for the cluster must not run on the login node."""
-    names = f"{hydra.runtime.choices['hydra/launcher']} {hydra.launcher['_target_']}"
-    if "slurm" in names.lower():
-        raise Refused(USE_OUR_LAUNCHER)
-
-
 def notices_about_targets(config: Config) -> Iterator[str]:
     for key, section in schema.target_sections(config).items():
         if not isinstance(section, dict):
@@ -66,7 +57,7 @@ def notices_about_targets(config: Config) -> Iterator[str]:
             yield f"{key}._partial_ has no effect here: the target is called. Take the key out."
 
 
-def fill_in(hydra: DictConfig, number: int, sweep: Path | None) -> None:
+def fill_in(hydra: DictConfig, number: int) -> None:
     """What Hydra would set when it starts a job. `number` is the job's place in a sweep."""
     # The run's folder may be unknown yet, and may move later. So this stands for itself, until
     # `with_run_dir` replaces it.
@@ -74,5 +65,3 @@ def fill_in(hydra: DictConfig, number: int, sweep: Path | None) -> None:
     hydra.job.num, hydra.job.id = number, str(number)
     if hydra.job.name == "UNKNOWN_NAME":
         hydra.job.name = "train"
-    if sweep is not None:
-        hydra.sweep.dir = str(sweep).replace("${", "\\${")

@@ -3,13 +3,11 @@
 Its public `compose` and `main` allow only one config folder and one job for each process.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl as ConfigLoader
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
 from hydra._internal.utils import _locate as locate
 from hydra._internal.utils import create_config_search_path
 from hydra.core.hydra_config import HydraConfig
@@ -44,14 +42,3 @@ def as_plain_partial(value: Any) -> Any:
     if isinstance(value, partial) and type(value).__module__.startswith("hydra."):
         return partial(value.func, *value.args, **value.keywords)
     return value
-
-
-def combinations(overrides: Sequence[Override]) -> list[list[str]]:
-    """The overrides of each trial in a grid."""
-    return BasicSweeper.split_arguments(list(overrides), None)[0]
-
-
-def run_sweeper(
-    loader: ConfigLoader, config_name: str, trial: Callable[[Any], Any], overrides: list[str]
-) -> None:
-    Hydra(task_name="train", config_loader=loader).multirun(config_name, trial, overrides, False)

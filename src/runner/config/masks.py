@@ -5,12 +5,13 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ...utils import secrets
 from ...utils.errors import Refused
 from ...utils.project import PACKAGE
+from ...utils.trees import leaves, tree_map
 
 Config = dict[str, Any]
 MASK = re.compile(r"<secret:([^<>]+)>")
@@ -34,7 +35,7 @@ def masked(config: Config) -> Config:
 
 def find(config: Config) -> dict[str, str]:
     """Each secret, with its source. From now on, they are also taken out of what is printed."""
-    values, exported = list(_leaves(config)), secrets.of_environment()
+    values, exported = _leaves(config), secrets.of_environment()
     of_vars = {value: key for key, value in values if key.startswith("vars.")}
     sources: dict[str, str] = {}
     for key, value in values:
@@ -103,17 +104,9 @@ def without_secrets(config: Config) -> Config:
     return _mapped(masked(config), lambda _, v: MASK.sub("<secret>", v) if type(v) is str else v)
 
 
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}".lstrip("."))
-    elif type(value) in (str, int):
-        yield key, value
+def _leaves(config: Config) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in leaves(config).items() if type(value) in (str, int)]
 
 
-def _mapped(value: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {k: _mapped(v, change, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_mapped(item, change, f"{key}.{place}") for place, item in enumerate(value)]
-    return change(key, value) if type(value) in (str, int) else value
+def _mapped(config: Config, change: Callable[[str, Any], Any]) -> Any:
+    return tree_map(lambda k, v: change(k, v) if type(v) in (str, int) else v, config)

@@ -20,6 +20,7 @@ from typing import (
 
 from pydantic import Field, TypeAdapter
 
+from ... import extras
 from ...engine.config import CheckpointConfig, EarlyStopConfig, TrainerConfig
 from ...utils.rules import (
     Count,
@@ -45,7 +46,7 @@ class DataKeys(TypedDict, total=False):
     batch_size: Required[Count]
     eval_batch_size: Required[Free[Count | None]]
     num_workers: Required[Free[Index]]
-    skip_unreadable: Free[Index]
+    skip_unreadable: Required[Free[Index]]
     root: Movable[Any]
     labels: Movable[Any]
     ignore: Movable[Any]
@@ -68,7 +69,7 @@ class OptimizerKeys(TypedDict, total=False):
 class LoggerKeys(TypedDict, total=False):
     """Of the built-in loggers. A section with a `_target_` has that target's arguments instead."""
 
-    kind: Required[Literal["wandb", "tensorboard", "none"]]
+    kind: Required[Literal["wandb", "none"]]
     project: Label
     entity: Label
     name: Label
@@ -93,7 +94,7 @@ class LauncherKeys(TypedDict, total=False):
     cpus_per_gpu: Count
     options: list[Name]
     rehearse: bool
-    restarts: Index
+    restarts: Required[Index]
 
 
 class RunKeys(TypedDict, total=False):
@@ -101,7 +102,7 @@ class RunKeys(TypedDict, total=False):
     run_dir: Required[Name | None]
     resume: Required[Name | None]
     init_from: Required[Fixed[Name | None]]
-    trust: bool
+    trust: Required[bool]
     trainer: TrainerConfig
     checkpoint: CheckpointConfig
     early_stop: Extends[EarlyStopConfig]
@@ -149,8 +150,11 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
         yield prefix + name, Key(Any if inner is Any else annotation, required, rule)
 
 
-_ENTRIES = dict(_walk(RunKeys))  # sections too
-KEYS = {name: key for name, key in _ENTRIES.items() if key.annotation is not Any}
+_OF_EXTRAS = {key: each.type for key, each in extras.KEYS.items()}
+_ExtraKeys = TypedDict("_ExtraKeys", _OF_EXTRAS, total=False)  # type: ignore[misc]
+_ENTRIES = dict(_walk(RunKeys)) | dict(_walk(_ExtraKeys))  # sections too
+_ABSENT = [key for key, each in extras.KEYS.items() if each.extra not in extras.present()]
+KEYS = {n: key for n, key in _ENTRIES.items() if key.annotation is not Any and n not in _ABSENT}
 EVAL_KEYS = dict(_walk(EvalKeys))
 
 
@@ -180,7 +184,7 @@ def target_sections(config: Config) -> dict[str, Any]:
 
 def length_key(config: Config) -> str:
     """The key of `trainer` that decides how long the run is."""
-    return next(key for key in LENGTHS if config["trainer"].get(key))
+    return next(key for key in LENGTHS if config["trainer"][key])
 
 
 def has_own_logger(config: Config) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from ... import extras
 from ...utils.errors import Refused, did_you_mean
 from ...utils.metric_names import is_held_out
 from ...utils.project import PACKAGE
@@ -14,10 +15,13 @@ from .hydra_private import locate
 HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 # A target's `**held_out_sets` takes only datasets that are named val_* or test_*.
 HELD_OUT_SETS = "held_out_sets"
+OPTIONAL = {"transformers": "hf", "tensorboard": "tensorboard"}  # see pyproject.toml
 
 
 def check_targets(config: Config) -> None:
     for key, section in schema.target_sections(config).items():
+        if "ckpt" in config and key in ("optimizer", "schedule"):  # an evaluation builds neither
+            continue
         if "_target_" not in section:
             raise Refused(f"{key} has no _target_. Name the class or function that builds it.")
         for inner_key, inner in nested_targets(section, key):
@@ -92,7 +96,9 @@ def _find(key: str, path: Any) -> Any:
             cause = ImportError(f"{module} has no {name}")
         except (ImportError, ValueError):
             hint = ""
-        if own and getattr(cause, "name", None) == "transformers":
-            raise Refused(f"{dotted} needs an extra: pip install '.[hf]'") from None
+        if own and dotted.split(".")[1] == "extras":
+            extras.require(dotted.split(".")[2], f"{key}._target_")
+        if own and (group := OPTIONAL.get(getattr(cause, "name", ""))):
+            raise Refused(f"{dotted} needs a package: pip install '.[{group}]'") from None
         problem = f"{type(cause).__name__}: {cause}"
         raise Refused(f"{key}._target_ {dotted} cannot be imported ({problem}).{hint}") from None

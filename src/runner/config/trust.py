@@ -15,9 +15,11 @@ from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
 
+from ... import extras
 from ...utils.errors import Refused, first_few
 from ...utils.project import PACKAGE, ROOT, is_own
-from . import Config, as_node, flatten, nested_targets, resolve, shown
+from ...utils.trees import leaves
+from . import Config, as_node, nested_targets, resolve, shown
 from .hydra_private import locate
 
 _TARGET = re.compile(r"""_target_["']?\s*[:=]\s*["']?(\$\{pkg:[\w.]+\}|[\w.]+)""")
@@ -32,7 +34,9 @@ def check(
     with suppress(OmegaConfBaseException):  # a `_target_` may be an interpolation
         stored = resolve(as_node(stored))
     homes = _folders_of_runs(source)
-    written = _named_targets(named, [ROOT / "conf", *map(Path, filter(None, [config_dir]))], homes)
+    written = _named_targets(
+        named, [ROOT / "conf", extras.HERE, *map(Path, filter(None, [config_dir]))], homes
+    )
     doubtful = [
         f"{key.lstrip('.')}._target_: {shown(section['_target_'])}"
         for key, section in nested_targets(stored)
@@ -48,15 +52,10 @@ def check(
         )
 
 
-def _commands(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _commands(config: Config) -> Iterator[tuple[str, Any]]:
     """The other ways in which a config can have code run."""
-    if isinstance(value, dict):
-        for name, item in flatten(value).items():
-            yield from _commands(item, f"{key}.{name}".lstrip(".")) if item != {} else ()
-    elif isinstance(value, list):
-        for item in value:
-            yield from _commands(item, key)
-    else:
+    for place, value in leaves(config).items():
+        key = re.sub(r"(\.\d+)+$", "", place)  # a list's items go by its key
         is_remote_code = key.endswith("trust_remote_code") and value
         is_for_a_shell = str(value).startswith("pipe:")  # as webdataset reads it
         is_for_sbatch = key == "launcher.options" and _RUNS_A_PROGRAM.search(str(value))

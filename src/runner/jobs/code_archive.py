@@ -1,6 +1,6 @@
 """Every run keeps its code: the source files of the project and of the user's own modules.
 
-They lie in a zip file that is named by its content. A sweep has one for all of its trials.
+They lie in a zip file that is named by its content.
 """
 
 import hashlib
@@ -89,7 +89,7 @@ def _todays(paths: dict[str, Path]) -> tuple[dict[str, bytes], list[str]]:
 
 def keep(folder: RunFolder, request: Request, git: dict[str, Any]) -> Path:
     """Returns the archive of the code that runs. `git` has its commit and its diff."""
-    home = Path(request.sweep or folder.path)
+    home = Path(request.code_folder or folder.path)
     if archive := kept_code.in_use():
         if not (home / archive.path.name).exists():
             files.link(archive.path, home / archive.path.name)

@@ -1,7 +1,6 @@
 """Scores a checkpoint on one split, and writes a prediction for each sample."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,21 +12,20 @@ from torch import Tensor
 from ...engine import kernels, precision
 from ...engine.data import Data, Plan, Split, is_sharded
 from ...engine.evaluation import Evaluator, Scores
-from ...engine.parallel.whole_weights import whole_weights
 from ...engine.skipped import Skipped
 from ...engine.task import Task
-from ...loading.identity import sharding
+from ...loading import stream_checks
 from ...utils import activity, checkpoint_file, distributed, files, signals
 from ...utils.errors import Failure, Refused, RunFailed
 from ...utils.logging.console import console, open_log, say, short, warn
 from ...utils.logging.folder import Folder
 from ...utils.run_folder import FORMAT, RunFolder
-from .. import build
+from .. import build, sections
 from .. import config as configs
-from ..hollow import BUILDING
+from ..preflight import Trial
+from ..sections import BUILDING
 from . import code_archive, held_out, messages
 from .job import Job
-from .preflight import Trial
 from .run_data import check_ranks_agree
 
 COLUMN_LIMIT = 100
@@ -52,17 +50,17 @@ class EvalJob(Job):
     def _evaluate(self) -> str:
         ranks = self.describe_ranks()
         run_dir = distributed.on_rank_zero("naming the folder", lambda: self.config["run_dir"])
-        trainer = self.config["trainer"] | {"shard_ranks": None}  # it may not fit these ranks
-        config = self.config = self.config | {"run_dir": run_dir, "trainer": trainer}
+        config = self.config = self.config | {"run_dir": run_dir}
         folder = RunFolder(run_dir)
         check_output(folder)
         self.folder = folder
         with activity.slow(BUILDING):
             saved = checkpoint_file.read(Path(config["ckpt"]), verify=False)  # done before launch
             name, split, others = held_out.choose(config, saved)
-            sharding.check({name: split}, build.plan(config, build.CPU))
+            stream_checks.check({name: split}, sections.plan(config, sections.CPU))
             check_ranks_agree(config, Data({"train": split}))
-            task = self._restored_task(saved)
+        strategy = build.strategy_for(config, sections.plan(config, self.device))
+        task = build.restored_task(config, saved["data"]["info"], strategy, saved)
         if len(set(distributed.all_gather_object(saved["step"]))) > 1:
             raise Refused(f"A live run replaced {config['ckpt']} just now. Try again.")
         say(f"Evaluating step {saved['step']} of {short(Path(config['ckpt']))} on {ranks}")
@@ -74,20 +72,20 @@ class EvalJob(Job):
         messages.other_precision(self.trainer, self.device, saved)
         if limit := self.trainer.eval_samples:
             warn(f"Only the first {limit} samples count. For all, set trainer.eval_samples=null.")
-        evaluator = Evaluator(build.plan(config, self.device), dtype)
+        evaluator = Evaluator(strategy.plan, dtype, strategy)
         if distributed.world_size() > 1:
-            with whole_weights(task):
+            with strategy.whole_weights(task):
                 trial = Trial(config, task, evaluator)
                 trial.look_for_state({name: split})
                 left_a_trace = trial.left_a_trace()
             if left_a_trace:
                 del task, trial
-                task = self._restored_task(saved)
+                task = build.restored_task(config, saved["data"]["info"], strategy, saved)
         scores = evaluator.score(task, split, name)
         assert scores is not None
         if split.parts and (weighed := evaluator.score_all(task, {name: split})):
             scores = replace(scores, metrics=weighed.metrics)  # the first pass gave the predictions
-        Skipped(sample_limit=evaluator.plan.skip_unreadable).add([], scores.unreadable)
+        Skipped(sample_limit=evaluator.plan.skip_unreadable).add(scores.unreadable)
 
         def write() -> None:
             folder.path.mkdir(parents=True, exist_ok=True)
@@ -100,15 +98,11 @@ class EvalJob(Job):
             if config["split"] is None and set(others) - {"val", "test"}:
                 say(f"  To score another set, add split={' or split='.join(others)}")
 
-        with whole_weights(task):
+        with strategy.whole_weights(task):
             distributed.on_rank_zero("writing the predictions", write)
         open_log(folder.log)  # for what the task has printed
         console.log = None
         return str(folder.path)
-
-    def _restored_task(self, saved: Mapping[str, Any]) -> Task:
-        with activity.slow(BUILDING):
-            return build.restored_task(saved, self.config, saved["data"]["info"], self.device)
 
     def _write(self, folder: RunFolder, scores: Scores, step: int) -> None:
         configs.write(folder.config, self.config)
@@ -139,7 +133,9 @@ def _write_predictions(path: Path, task: Task, split: Split, scores: Scores, pla
         warn(f"{cause}, so predictions.csv has no index. Return your own ids as Rows{other}.")
     columns: dict[str, Any] = {"index": scores.places.tolist()} if knows_places else {}
     samples = len(scores.places)
-    for title, column in task.predictions(scores.rows).items():
+    with distributed.as_one_process():
+        predictions = task.predictions(scores.rows)
+    for title, column in predictions.items():
         if len(column) != samples:
             raise RunFailed(
                 f"predictions() gives {len(column)} values of {title!r} for {samples} samples."

@@ -11,6 +11,7 @@ from ...utils.rules import OnResume
 from ...utils.run_folder import DONE, LAST, RunFolder
 from .. import config as configs
 from ..config import Config, schema
+from ..config.upgrading import upgraded
 
 Changes = dict[str, tuple[Any, Any]]  # by key: the stored value, and the new one
 
@@ -60,7 +61,7 @@ def inspect(folder: RunFolder, config: Config) -> ExistingRun:
 def _config_in(checkpoint: Path) -> Config:
     from ...utils import checkpoint_file  # imports torch, for which a misspelt key must not wait
 
-    return checkpoint_file.read(checkpoint, verify=False)["config"]
+    return upgraded(checkpoint_file.read(checkpoint, verify=False)["config"])
 
 
 def _is_longer_than_trained(folder: RunFolder, config: Config) -> bool:

@@ -1,4 +1,4 @@
-"""What training, evaluating and checking have in common."""
+"""What training and evaluating have in common."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from functools import cache
 
 import torch
 
+from ... import extras
 from ...engine import kernels
-from ...engine.config import TrainerConfig
 from ...utils import distributed, seeding
 from ...utils.errors import Failure
-from ..config import schema
+from ..config import Config, schema
 from .request import Request
 
 
@@ -40,11 +40,13 @@ class Job:
 
 
 @contextmanager
-def torch_settings(device: torch.device, trainer: TrainerConfig) -> Iterator[None]:
+def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
     """Sets torch up, and leaves a notebook's own settings and generators as they were."""
     with ExitStack() as undo:
         undo.enter_context(seeding.preserved(device))
-        undo.enter_context(kernels.chosen(device, trainer.deterministic, bool(trainer.slices)))
+        undo.enter_context(kernels.chosen(device, config["trainer"]["deterministic"]))
+        for extra in extras.in_use(config):
+            undo.enter_context(extra.torch_settings())
         if device.type == "cuda":
             torch.cuda.set_device(device)
             undo.enter_context(torch.cuda.stream(_main_stream(device)))

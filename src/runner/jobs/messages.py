@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...engine import blocks, kernels, modes, precision
+from ...engine import kernels, modes, precision
 from ...engine.config import TrainerConfig
 from ...engine.state import State
 from ...engine.stopping import StopDecision
@@ -40,21 +40,14 @@ def opening(config: Config, ranks: str, built: Components) -> None:
     say(f"Run {short(Path(config['run_dir']))}")
     say(f"{type(model).__name__} with {parameters:,} parameters; {', '.join(sizes)} samples")
     steps = f"{built.state.total:,} steps of {built.plan.batch_size} samples"
-    if trainer.slices:
-        steps += f" in {trainer.slices} slices,"
     numbers = precision.name(trainer, device)
     if numbers == "fp32" and device.type == "cuda":
         numbers += f", {'with' if kernels.uses_tf32() else 'without'} TF32"
     say(f"{steps} on {ranks}, in {numbers}")
-    if (sharing := trainer.ranks_in_a_copy(built.plan.world_size)) > 1:
-        count = len(blocks.to_shard(built.task))
-        say(f"FSDP shards {count} blocks and the rest of the weights over {sharing} ranks")
-        if not count:
-            warn("With no blocks, each step gathers all weights. Give the model fsdp_blocks().")
     if frozen := [name for name, _ in modes.frozen_in_eval_mode(built.task)]:
         more = f" and {len(frozen) - 4} more" if frozen[4:] else ""
         say(f"Frozen, and kept in eval mode: {', '.join(frozen[:4])}{more}")
-    for step, waiting in sorted(built.train_step.freezing.thaws.items()):
+    for step, waiting in sorted(built.learner.freezing.thaws.items()):
         say(f"{sum(w.numel() for w in waiting):,} parameters start to train after step {step:,}")
     for scheduler in (rate.scheduler for rate in built.state.rates if rate.scheduler):
         if scheduler.follows_validation:
@@ -108,7 +101,7 @@ def other_precision(trainer: TrainerConfig, device: torch.device, saved: Mapping
         )
 
 
-def closing(folder: RunFolder, profiled: bool = False) -> None:
+def closing(folder: RunFolder) -> None:
     summary = folder.read_summary()
     say(f"\n{summary['reason']}\n  step  {summary['step']}")
     if summary.get("weights_hash"):
@@ -126,10 +119,6 @@ def closing(folder: RunFolder, profiled: bool = False) -> None:
         say(f"  skipped  {counts}: summary.json lists them")
     if (speed := summary.get("speed")) and speed["samples_per_second"]:
         _show_speed(speed)
-    if profiled:
-        share = summary["seconds"]["data"] / max(summary["seconds"]["training"], 1e-3)
-        say(f"  data  {share:.1%} of the training time was spent waiting for data")
-        say(f"  trace {short(folder.path / 'profile')}")
 
 
 def _show_speed(speed: Mapping[str, Any]) -> None:
@@ -147,11 +136,11 @@ def _show_speed(speed: Mapping[str, Any]) -> None:
             f"        the slowest is {who}: it works {speed['slowest_by']:.0%} longer than the rest"
         )
     if speed.get("bound_by_launches"):
-        say("        The GPU mostly waits for Python. Try trainer.cuda_graph=auto.")
+        say("        The GPU mostly waits for Python. The extra `cuda_graph` can help.")
 
 
 def how_to_resume(folder: RunFolder, command: str) -> None:
-    """`command` is a shell command or a Python call. A sweep gives none: it speaks for itself."""
+    """`command` is a shell command or a Python call. Without one, nothing is said."""
     quote = repr if command.startswith("fit(") else shlex.quote
     if command:
         override = quote(f"resume={quoted(str(folder.path))}")

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import re
-import subprocess
 import uuid
 from datetime import UTC, datetime
 from importlib import metadata
@@ -12,7 +11,7 @@ from typing import Any
 
 from ... import kept_code
 from ...utils import files
-from ...utils.project import ROOT
+from ...utils.project import ROOT, git
 from ...utils.run_folder import FORMAT, RunFolder
 from ...utils.secrets import redact_file
 from . import code_archive
@@ -30,23 +29,15 @@ def code_state() -> dict[str, Any]:
         return json.loads((ROOT / SNAPSHOT_RECORD).read_text("utf-8"))
     if not (ROOT / ".git").exists():
         return {"commit": None, "diff": ""}
-    new = _git("ls-files", "-z", "--others", "--exclude-standard", "*.py", "*.yaml", "*.sh")
-    patches = [_git("diff", "HEAD")]
+    new = git("ls-files", "-z", "--others", "--exclude-standard", "*.py", "*.yaml", "*.sh")
+    patches = [git("diff", "HEAD")]
     for name in new.split("\0")[:-1]:
         if name.startswith(("src/", "conf/", "slurm/")):
-            patches.append(_git("diff", "--no-index", "--", "/dev/null", name))
-    commit = _git("rev-parse", "--verify", "--quiet", "HEAD").strip()
+            patches.append(git("diff", "--no-index", "--", "/dev/null", name))
+    commit = git("rev-parse", "--verify", "--quiet", "HEAD").strip()
     by_file = re.split(r"(?m)^(?=diff --git )", "".join(patches))
     diff = "".join(redact_file(patch, patch.partition("\n")[0]) for patch in by_file)
     return {"commit": commit or None, "diff": diff}
-
-
-def _git(*arguments: str) -> str:
-    try:
-        done = subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=False)
-    except FileNotFoundError:  # compute nodes often have no git
-        return ""
-    return done.stdout.decode(errors="replace")
 
 
 def record_launch(

@@ -12,9 +12,9 @@ from ...utils.logging.folder import Folder
 from ...utils.logging.logger import Loggers
 from ...utils.logging.terminal import Terminal
 from ...utils.run_folder import DONE, RunFolder
-from .. import build
 from .. import config as configs
-from ..report import curves, sweep_table
+from .. import sections
+from ..report import curves
 from . import code_archive, messages, provenance
 from .existing_run import ExistingRun, inspect
 from .request import Request
@@ -45,7 +45,7 @@ class Records:
             self.folder = RunFolder(Path(known[0]).resolve())
 
         def lock() -> tuple[str, ExistingRun]:
-            # The launcher's look may be hours old, as in a sweep. Under torchrun there was none.
+            # The launcher's look may be hours old. Under torchrun there was none.
             existing = self.request.existing
             if existing is None or existing.stamp != self.folder.stamp():
                 existing = inspect(self.folder, self.config)
@@ -94,7 +94,7 @@ class Records:
 
     def start_logging(self, step: int, total: int) -> None:
         def start() -> None:
-            tracker = build.tracker(self.config, self.folder.path, self.run_id, step)
+            tracker = sections.tracker(self.config, self.folder.path, self.run_id, step)
             own = [Folder(self.folder), Terminal(step, total, self.config["data"]["batch_size"])]
             self.loggers = Loggers(own, tracker)
 
@@ -106,7 +106,7 @@ class Records:
             if summary["status"] in DONE:
                 curves.draw_run(self.folder)
             self.loggers.close(self.folder.read_summary())
-            messages.closing(self.folder, self.config["trainer"]["profile"])
+            messages.closing(self.folder)
             if summary["status"] not in DONE:
                 messages.how_to_resume(self.folder, self.request.resume_command)
 
@@ -147,4 +147,3 @@ class Records:
         if self.lock is not None:
             self.lock.release()
             self.lock = None
-            sweep_table.refresh(self.folder.path.parent)

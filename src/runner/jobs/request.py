@@ -12,8 +12,9 @@ from .existing_run import ExistingRun
 class Request:
     """Plain data: no model or dataset ever travels to a rank."""
 
-    kind: str  # "train", "eval" or "check"
+    kind: str  # "train", "eval", or an extra's own
     config: Config
+    runs: str  # the path of its `Job` class, inside the package
     command: str = ""  # as the user gave it
     resume_command: str = "resume={}"  # the run's folder goes between the braces
     restarted: bool = False  # by SLURM or torchrun
@@ -22,7 +23,7 @@ class Request:
     # What is kept with the project's code:
     config_dir: str | None = None
     modules: Sequence[str] = ()  # the paths of the user's own
-    sweep: str | None = None  # the folder of the sweep that this run is a trial of
+    code_folder: str | None = None  # where it is kept, if several runs share it
     code: str | None = None  # an archive to run, in place of today's files
 
     @staticmethod

@@ -36,9 +36,7 @@ def survey(folder: RunFolder) -> Survey:
             try:
                 saved = checkpoint_file.read(path)
                 by_inode[inode] = saved["step"]
-                archived |= set(
-                    map(step_file, set(saved.get("permanent", ())) - set(saved["kept"]))
-                )
+                archived |= set(map(step_file, set(saved["permanent"]) - set(saved["kept"])))
             except checkpoint_file.Damaged as error:
                 by_inode[inode] = error.reason
         steps[path] = by_inode[inode]

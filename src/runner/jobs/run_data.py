@@ -7,33 +7,32 @@ from pathlib import Path
 from typing import Any
 
 from ...engine.data import Data, Split
-from ...loading import identity
-from ...loading.identity import sharding
+from ...loading import identity, stream_checks
 from ...loading.identity.source import Match
-from ...loading.peeking import peek
+from ...loading.workers import peek
 from ...utils import activity, distributed
 from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
 from ...utils.rules import OnResume
-from .. import build
-from ..build import CPU
+from .. import build, sections
 from ..config import Config
+from ..sections import CPU
 from ..stored_data import Saved, in_place, look, sizes
 from .existing_run import Changes, another_experiment, with_rule
 
 
 def to_start(config: Config) -> tuple[Data, Mapping[str, Any]]:
     """The data, and what a checkpoint remembers of it."""
-    data = build.data(config)
+    data = sections.data(config)
     build.for_training(config, data)  # its refusals come before any sample is read
-    sharding.check(data.splits, build.plan(config, CPU))
+    stream_checks.check(data.splits, sections.plan(config, CPU))
     about: dict[str, Any] = {
         "info": _info(data),
         "sizes": sizes(data),
         "fingerprint": data.fingerprint,
     }
     train = data.splits["train"]
-    is_large = build.plan(config, CPU).computes_order(
+    is_large = sections.plan(config, CPU).computes_order(
         train.size or 0, getattr(train, "weights", None)
     )
     if is_large or getattr(train, "order_is_computed", False):
@@ -53,7 +52,7 @@ def check_ranks_agree(config: Config, data: Data, record: identity.Record | None
     matches: list[Match | None] = []
     if record and distributed.rank() > 0:
         with activity.slow("comparing the ranks' data"):
-            plan = build.single_process_plan(config, CPU)
+            plan = sections.single_process_plan(config, CPU)
             matches = peek(lambda: identity.compare(record, data), plan)
     has_other_samples = any(not m or m.is_altered or m.added or m.missing for m in matches)
     cuts = {name: identity.cut_of(data, name) for name in data.splits}
@@ -80,8 +79,8 @@ def _info(data: Data) -> dict[str, Any]:
 
 def to_resume(config: Config, saved: Saved, changes: Changes) -> tuple[Data, Mapping[str, Any]]:
     about, moved = saved["data"], with_rule(changes, OnResume.SAME_DATA)
-    data, record = build.data(config, about), about.get("samples")
-    sharding.check(data.splits, build.plan(config, CPU))
+    data, record = sections.data(config, about), about.get("samples")
+    stream_checks.check(data.splits, sections.plan(config, CPU))
     check_ranks_agree(config, data)
     own: dict[str, Split] = {}
     if record:

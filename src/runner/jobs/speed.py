@@ -3,13 +3,17 @@
 import resource
 import time
 from collections import Counter
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...engine import cuda_graph, precision
-from ...utils import activity, distributed
+from ...engine import precision
+from ...engine.data import Batch
+from ...engine.state import State
+from ...engine.step import TrainStep
+from ...utils import activity, distributed, signals
 from ...utils.logging.logger import Loggers
 from ..build import Components
 from .peaks import peak_flops
@@ -36,10 +40,8 @@ class Speedometer:
         self.started = time.perf_counter()
         self.first = self.previous = (step, np.zeros((plan.world_size, len(PARTS) + 3)))
         self.under_way: tuple[int, Any] | None = None
-        could_have_graph = not cuda_graph.obstacle_in_config(built.trainer, plan)
-        self.watches_gpu = (
-            could_have_graph and plan.world_size == 1 and not built.trainer.cuda_graph
-        )
+        is_plain = type(built.train_step) is TrainStep
+        self.watches_gpu = is_plain and plan.device.type == "cuda" and plan.world_size == 1
         self.gpu_was_idle: Counter[bool] = Counter()  # at the ends of the steps
 
     def after_step(self, step: int) -> None:
@@ -110,3 +112,23 @@ class Speedometer:
             speed |= {"slowest_rank": rank, "slowest_host": self.hosts[rank]}
             speed["slowest_by"] = round(float(working[rank]) / usual - 1, 4)
         return speed
+
+
+def observed(
+    batches: Iterator[list[Batch]], state: State, speedometer: Speedometer
+) -> Generator[list[Batch], None, None]:
+    """Passes the training batches on, and times the waits for them."""
+    spent, stop = activity.current.seconds, signals.stop
+    try:
+        while True:
+            start = time.perf_counter()
+            try:  # `leaving_if_stuck`, written out, since this runs in every step
+                stop.can_leave = signals.DATA
+                batch = next(batches)
+            finally:
+                stop.can_leave = ""
+            spent["data"] += time.perf_counter() - start
+            yield batch
+            speedometer.after_step(state.step)
+    finally:
+        getattr(batches, "close", lambda: None)()  # ends the loader's workers

@@ -1,37 +1,34 @@
 """A training run on one rank: open the folder, build or restore, train, and test the best."""
 
-import gc
 import math
 import shutil
 import time
-from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ...engine import frozen_weights, kernels, loop, precision, weights
+from ... import extras
+from ...engine import loop, precision, weights
 from ...engine.checkpoints import Checkpoints, best, read_on_all_ranks
-from ...engine.data import Data, test_splits
+from ...engine.data import test_splits
 from ...engine.modes import eval_mode
 from ...engine.stopping import StopDecision, StopSync
 from ...engine.task import Task, has_export
 from ...loading.workers import keeping_workers
-from ...utils import activity, checkpoint_file, distributed, dtensors, signals
+from ...utils import activity, checkpoint_file, distributed, signals
 from ...utils.errors import Failure, Interrupted, RunFailed
 from ...utils.logging.console import muted, say, short, warn
 from ...utils.run_folder import DONE, LAST, RunFolder
-from .. import build
+from .. import build, sections
 from ..build import Components
 from ..config import masks, schema
-from ..hollow import BUILDING
+from ..sections import BUILDING
 from . import code_archive, messages, resuming, run_data
 from .existing_run import ExistingRun
 from .job import Job
-from .preflight import tried
-from .profiling import observed
 from .records import Records
 from .run_lock import check_shared
-from .speed import Speedometer
+from .speed import Speedometer, observed
 
 
 class TrainJob(Job):
@@ -80,18 +77,12 @@ class TrainJob(Job):
             else:
                 data, about_data = run_data.to_start(config)
             data = build.for_training(config, data)
-
-        def make() -> Components:
-            with activity.slow(BUILDING):
-                made = build.components(config, data, self.device, saved)
-            kernels.settle_fp32(self.device)
-            return made
-
-        as_built = self._hashes_as_built(data, saved)  # first, since two models may not fit
-        built = tried(config, make)
+        offered = [extra.store(data, saved) for extra in extras.in_use(config)]
+        stores = [store for store in offered if store]
+        built = build.tried(config, data, self.device, saved)
         trained_in = precision.name(self.trainer, self.device)
         description = {"config": masks.masked(config), "data": about_data, "precision": trained_in}
-        checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout, as_built)
+        checkpoints = Checkpoints(schema.checkpoint(config), folder, description, timeout, stores)
 
         # Nothing can refuse the resume any more, so now the folder may change.
         state = built.state
@@ -112,43 +103,26 @@ class TrainJob(Job):
         if saved:
             records.begin(logged_until)
             messages.other_precision(self.trainer, self.device, saved)
-            checkpoints.own_steps = {*saved["kept"], *saved.get("own_steps", ())}
+            checkpoints.own_steps = {*saved["kept"], *saved["own_steps"]}
             state.kept = distributed.on_rank_zero("tidying the run folder", take_over)
             checkpoints.own_steps = set(state.kept)
         return built, checkpoints
-
-    def _hashes_as_built(
-        self, data: Data, saved: Mapping[str, Any] | None
-    ) -> dict[str, str] | None:
-        """Of a task that is built as a resume would build it: without init_from, or any batch."""
-        if schema.checkpoint(self.config).save_frozen:
-            return None
-        if saved and saved.get("left_out"):
-            return saved["left_out"]
-
-        def build_and_hash() -> dict[str, str]:
-            with muted():
-                found = frozen_weights.as_built(build.task(self.config, data.info, build.CPU))
-            gc.collect()
-            return found
-
-        return distributed.on_rank_zero(BUILDING, build_and_hash)
 
     def _train(
         self, records: Records, built: Components, checkpoints: Checkpoints, deadline: float
     ) -> tuple[StopDecision | None, dict[str, Any]]:
         """Returns why the loop was stopped, if it was, and its timings."""
-        state, train_step, loggers = built.state, built.train_step, records.loggers
-        traces = records.folder.path / "profile" if self.trainer.profile else None
+        state, learner, loggers = built.state, built.learner, records.loggers
         speedometer = Speedometer(built, loggers)
         stop_sync = StopSync(state.step, deadline, checkpoints.config.interval)
         source = built.data.splits["train"].train_batches(built.plan, state.step)
-        with closing(observed(source, state, speedometer, traces)) as batches, keeping_workers():
+        batches = observed(source, state, speedometer)
+        with closing(batches), closing(built.train_step), keeping_workers():
             try:
                 decision = loop.train(
                     self.trainer,
                     batches,
-                    train_step,
+                    built.train_step,
                     built.callbacks,
                     built.validator,
                     state,
@@ -162,11 +136,11 @@ class TrainJob(Job):
                 )
                 if state.step == stop_sync.first_step:
                     raise Interrupted(signals.stop.number) from None
-                decision = stop_sync.agree(state.step, train_step.metrics.fetch())
-                state.skipped.agree(train_step.metrics.take_skipped_steps())
-                train_step.synchronize(state.step)
+                decision = stop_sync.agree(state.step, learner.metrics.fetch())
+                learner.skipped.agree()
+                learner.synchronize(state.step)
                 loggers.flush()
-                checkpoints.save(state, train_step)
+                checkpoints.save(state, learner)
             return decision, speedometer.finish(state.step)
 
     def _finish(
@@ -183,7 +157,7 @@ class TrainJob(Job):
                 f"test. To score the last one: python src/eval.py ckpt={short(records.folder.path)}"
             )
         metrics = self._score_the_best(records, built) if status in DONE else {}
-        skipped, last = built.state.skipped, records.folder.checkpoints / LAST
+        skipped, last = built.learner.skipped, records.folder.checkpoints / LAST
 
         def hash_weights() -> str | None:
             if decision and decision.signal:  # there may be no time to read gigabytes
@@ -215,28 +189,30 @@ class TrainJob(Job):
         path = folder.path / entry["path"]
         with signals.interruptible():  # all is saved, so a signal may end the test at once
             task, saved = built.task, read_on_all_ranks(path, self.trainer.timeout)
+            strategy = built.learner.strategy
             with activity.slow("loading the best checkpoint"):
-                has_its_attributes = built.train_step.attributes.are_those_of(saved)
+                has_its_attributes = built.learner.attributes.are_those_of(saved)
                 if weights.unrestorable(task.state_dict(), saved) or not has_its_attributes:
                     # Later steps have added a buffer, say, or trained what was frozen then.
-                    if not dtensors.in_module(task):
+                    if strategy.keeps_weights_whole:
                         task.cpu()  # the GPU may have no room for two
-                    task = build.restored_task(saved, self.config, built.data.info, self.device)
+                    with muted():
+                        task = build.restored_task(self.config, built.data.info, strategy, saved)
                 else:
                     weights.restore(task, saved)
             scores = built.validator.evaluator.score_all(task, splits)
 
             def export() -> None:
                 whole = task
-                if dtensors.in_module(task):  # only the host is sure to have room for it
-                    whole = build.task_for(saved, self.config, built.data.info, build.CPU)
-                    build.restore(whole, saved)
+                if not strategy.keeps_weights_whole:  # only the host is sure to have room for it
+                    whole = sections.task_for(saved, self.config, built.data.info, sections.CPU)
+                    sections.restore(whole, saved)
                 _export(whole, folder)
 
             if has_export(task):
                 distributed.on_rank_zero("exporting the model", export)
         assert scores is not None
-        state.skipped.add([], scores.unreadable)
+        built.learner.skipped.add(scores.unreadable)
         records.loggers.log(state.step, scores.media)
         return validated | scores.metrics
 
@@ -246,7 +222,7 @@ def _export(task: Task, folder: RunFolder) -> None:
     unfinished = folder.live / "export"
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir()
-    with eval_mode(task):
+    with eval_mode(task), distributed.as_one_process():
         task.export_best(unfinished)
     if any(unfinished.iterdir()):
         folder.export.mkdir(exist_ok=True)

@@ -16,7 +16,7 @@ from ... import kept_code
 from ...utils import signals
 from ...utils.errors import Failure, RunFailed, as_failure, exit_status, first_line, pack
 from ..jobs.request import Request
-from . import exiting, imports
+from . import process
 from .exchange import Exchange
 from .rank_info import find_rank_info
 
@@ -29,10 +29,11 @@ def variables(several_ranks: bool) -> dict[str, str]:
 
 def import_launcher() -> None:
     """Imports once what every forked rank would import."""
-    with imports.heavy("torch._dynamo"):
+    with process.heavy_import("torch._dynamo"):
         import torch.distributed.launcher.api  # noqa: F401
 
         from ...utils import torch_private
+        from ..jobs import train_job  # noqa: F401
         from . import rank  # noqa: F401
 
         torch_private.import_for_optimizers()
@@ -87,7 +88,7 @@ def _run_rank(exchange: Exchange, agent: int) -> None:
     torch_private.be_killed_with_parent()
     signals.exit_with_parent(agent)
     faulthandler.enable()  # a crash in C code leaves a stack
-    with imports.heavy():
+    with process.heavy_import():
         from . import rank
 
     def report(failure: Failure, _arose_here: bool) -> None:
@@ -109,9 +110,9 @@ def _run_rank(exchange: Exchange, agent: int) -> None:
         except BaseException as error:
             failure = as_failure(error, f"Rank {os.environ['RANK']}, at start-up,")
             report(failure, True)  # only the first report counts
-            exiting.at_once(exit_status(failure))
+            process.exit_at_once(exit_status(failure))
         exchange.post("result", result)
-        exiting.tidy_up()
+        process.tidy_up()
 
 
 def _wait_for_the_other_ranks(exchange: Exchange) -> None:

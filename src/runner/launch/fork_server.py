@@ -2,7 +2,7 @@
 
 The command forks this server once it has imported torch, and before it imports any of the user's
 modules. So each rank still imports those itself, and shares no open file or generator with
-another. The server then forks one agent for each launch; a sweep has many.
+another. The server then forks one agent for each launch; a command may have many.
 
 It serves CPU ranks on one node only, since no others are forked. `fit` does not use it either: a
 caller's process may hold anything.
@@ -20,7 +20,7 @@ from ...utils import signals
 from ...utils.logging.console import flush_streams
 from ...utils.project import is_own
 from ..config import Config
-from . import agent, imports
+from . import agent, process
 from .exchange import Exchange
 from .rank_info import find_rank_info
 
@@ -58,14 +58,14 @@ class ForkServer:
             os.kill(self.pid, signal.SIGKILL)
             os.waitpid(self.pid, 0)
 
-    def start_if_useful(self, config: Config, *, sweep: bool = False) -> None:
+    def start_if_useful(self, config: Config, *, apart: bool = False) -> None:
         """Only the first call counts, since the user's modules are imported right after it."""
         first, self.decided = not self.decided, True
         trainer = config["trainer"]
         several = trainer["gpus"] not in ("auto", 1)
         here = config["launcher"]["kind"] != "slurm" and find_rank_info() is None
         here = here and trainer["nodes"] in ("auto", 1)
-        if not (first and here and (several or sweep)) or trainer["device"] == "cuda":
+        if not (first and here and (several or apart)) or trainer["device"] == "cuda":
             return
         if any(map(is_own, sys.modules.keys() - {"__main__", "__mp_main__", "bootstrap"})):
             return  # checking a stored run has imported some already
@@ -74,7 +74,7 @@ class ForkServer:
             return  # torch reads these variables when it is imported
         os.environ.update(missing)
         try:
-            with imports.heavy():
+            with process.heavy_import():
                 import torch
             if trainer["device"] == "cpu" or torch.cuda.device_count() == 0:
                 self.variables = _read_at_import(dict(os.environ))

@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ... import kept_code
+from ... import extras, kept_code
 from ...utils import signals
 from ...utils.errors import Interrupted, Refused, RunFailed, unpack
 from ...utils.logging.console import complain, warn
@@ -23,7 +23,7 @@ from ...utils.run_folder import RunFolder
 from ..config import Config
 from ..jobs import code_archive
 from ..jobs.request import Request
-from . import imports, placement, restarts
+from . import placement, restarts
 from .agent import variables
 from .exchange import Exchange, opened
 from .fork_server import ForkedAgent, ForkServer
@@ -130,8 +130,7 @@ def _launch_options(config: Config, forks: bool) -> dict[str, Any]:
 def _environment(config: Config, cpu: bool) -> dict[str, str]:
     several_ranks = config["trainer"]["gpus"] * config["trainer"]["nodes"] > 1
     environment = variables(several_ranks) | dict(os.environ)
-    if config["trainer"].get("slices"):
-        environment |= imports.ONE_THREAD
+    environment |= extras.variables(config)
     if cpu:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return environment

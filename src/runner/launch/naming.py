@@ -39,36 +39,37 @@ def folder_for_training(kind: str = "") -> Path:
     return earlier[-1] if earlier else new_folder(suffix)
 
 
-def recall_first_start(node: DictConfig, *, is_sweep: bool = False) -> dict[str, Any] | None:
+def recall_first_start(node: DictConfig, *, of_many_runs: bool = False) -> dict[str, Any] | None:
     """Gives each ${now:...} of a restarted job its first value, and looks for the job's folder.
 
     Returns the job's `id`, those values as `now`, and the `folder` if it has found one.
+    With `of_many_runs`, `run_dir` names a folder with a run in each folder inside.
     """
     if (job := _this_job()) is None:
         return None
     identity, found = job.digest(next(_configs)), None
     with suppress(OmegaConfBaseException):  # the checks will say what is wrong
-        node.get("run_dir") if is_sweep else OmegaConf.to_container(node, resolve=True)
+        node.get("run_dir") if of_many_runs else OmegaConf.to_container(node, resolve=True)
     times = OmegaConf.get_cache(node)["now"]  # what the resolver has given, by its arguments
     # Under an elastic torchrun, the node that named the folder may be gone.
     if job.may_be_restarted and (times or job.label == "torchrun"):
-        for path in _possible_records(node, times, is_sweep):
+        for path in _possible_records(node, times, of_many_runs):
             stored = files.read_json(path).get("job", {})
             if identity in stored.get("ids", ()):
                 times.update({(pattern,): text for pattern, text in stored["now"].items()})
-                found = None if is_sweep else str(path.parent)
+                found = None if of_many_runs else str(path.parent)
                 break
     return {"id": identity, "now": {key[0]: text for key, text in times.items()}, "folder": found}
 
 
-def _possible_records(node: DictConfig, times: dict[Any, str], is_sweep: bool) -> list[Path]:
+def _possible_records(node: DictConfig, times: dict[Any, str], of_many_runs: bool) -> list[Path]:
     """The run.json of each folder that `run_dir` could have meant at any time, the newest first."""
     present, folder = dict(times), RUNS / _ANY
     times.update({key: re.sub(r"[^/]+", _ANY, text) for key, text in present.items()})
     with suppress(OmegaConfBaseException):
         folder = Path(str(node.get("run_dir") or folder)).expanduser()
     times.update(present)
-    pattern = glob.escape(str(folder.absolute() / (_ANY if is_sweep else "") / "run.json"))
+    pattern = glob.escape(str(folder.absolute() / (_ANY if of_many_runs else "") / "run.json"))
     paths = Path("/").glob(re.sub(f"({_ANY})+", "*", pattern).lstrip("/"))
     return sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True)
 

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from ... import extras
 from ...utils.errors import Refused
 from ..config import Config, find_targets
 from . import cards
@@ -61,7 +62,7 @@ def place(config: Config, rank_info: RankInfo | None) -> Config:
         if rank_info is None:
             gpus = _ranks_here(gpus, device)
             if trainer["gpus"] == "auto" and "ckpt" not in config:
-                gpus = min(gpus, trainer.get("slices") or gpus)
+                gpus = min([gpus, *(extra.most_ranks or gpus for extra in extras.in_use(config))])
         else:
             gpus = _ranks_of(rank_info, gpus, nodes, device)
         if device == "cuda":
@@ -120,22 +121,13 @@ def _check_ranks(config: Config, ranks: int, device: str) -> None:
     if "data" not in config or "ckpt" in config:  # nothing is trained
         return
     batch_size, accumulate = config["data"]["batch_size"], trainer["accumulate"]
-    if ranks > (slices := trainer.get("slices") or ranks):
-        raise Refused(
-            f"This run has {ranks} ranks, but trainer.slices={slices}, and every rank needs a "
-            f"slice. Use at most {slices} ranks, or start a new run with more slices."
-        )
+    for extra in extras.in_use(config):
+        extra.check(ranks)
     if batch_size < ranks * accumulate:
         parts = f" times trainer.accumulate={accumulate}" if accumulate > 1 else ""
         raise Refused(
             f"data.batch_size={batch_size} is the batch of all ranks together, and is smaller "
             f"than {ranks} ranks{parts}. Raise it to at least {ranks * accumulate}."
-        )
-    sharing = trainer.get("shard_ranks") or ranks
-    if trainer.get("strategy") == "fsdp" and ranks > sharing and ranks % sharing:
-        raise Refused(
-            f"{ranks} ranks cannot be divided into copies of trainer.shard_ranks={sharing}. "
-            f"Choose a divisor of {ranks}, or null."
         )
     if trainer["sync_batchnorm"] and device == "cpu" and ranks > 1:
         raise Refused(

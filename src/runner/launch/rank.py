@@ -14,19 +14,16 @@ from ...utils import activity, distributed, signals
 from ...utils.errors import Failure, Refused, RunFailed, as_failure
 from ...utils.logging import paused_terminal, user_output, wandb_calls
 from ...utils.logging.console import console, flush_streams, warn
+from ...utils.project import PACKAGE
 from ..config import masks, schema
-from ..jobs.check_job import CheckJob
-from ..jobs.eval_job import EvalJob
+from ..config.hydra_private import locate
 from ..jobs.job import Job, torch_settings
 from ..jobs.request import Request
-from ..jobs.train_job import TrainJob
 from . import placement, restarts
 from .hang_report import NETWORK_ADVICE
 from .rank_info import RankInfo
 from .rendezvous import Rendezvous, rendezvous
 from .watchdog import Conclude, Watchdog
-
-JOBS: dict[str, type[Job]] = {"train": TrainJob, "eval": EvalJob, "check": CheckJob}
 
 # Global, because process groups are: under torchrun, all calls of `fit` share one rendezvous.
 _jobs_so_far = count()
@@ -62,7 +59,7 @@ def run(
         made.start()
         return made
 
-    settings = torch_settings(device, trainer)
+    settings = torch_settings(request.config, device)
     with settings, paused_terminal.survived(), user_output.captured():
         try:
             if rank_info is None:
@@ -72,7 +69,7 @@ def run(
                     store = _meet(rank_info, trainer.timeout)
                     watchdog = watch(store, rank_info.rank, rank_info.world_size)
                     _connect(rank_info, device, trainer.timeout)
-            job = JOBS[request.kind](request, device)
+            job = locate(f"{PACKAGE}.{request.runs}")(request, device)
             with wandb_calls.routed(job.logs_to_wandb):
                 result = job.run()
             distributed.barrier()

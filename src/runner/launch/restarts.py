@@ -11,7 +11,7 @@ from .rank_info import RankInfo
 
 
 def allowed(config: Config) -> int:
-    return config["launcher"].get("restarts", 0)
+    return config["launcher"]["restarts"]
 
 
 def is_due(config: Config, failed_steps: list[int]) -> bool:

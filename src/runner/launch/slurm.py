@@ -16,8 +16,8 @@ from ...utils.errors import Refused
 from ...utils.logging.console import say, short
 from ...utils.project import ROOT
 from ...utils.rules import seconds
+from .. import build
 from ..config import Config
-from ..jobs import preflight
 from ..jobs.request import Request
 from . import placement, snapshot
 
@@ -36,7 +36,7 @@ def submit(request: Request) -> str:
 
 
 def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> None:
-    """Queues one run, or a sweep's runs as one job array."""
+    """Queues one run, or several as one job array."""
     config = requests[0].config
     if shutil.which("sbatch") is None:
         raise Refused(
@@ -50,9 +50,11 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     for request in requests:
         placement.check_importable(request.config)
     trains = requests[0].kind == "train"
-    if config["launcher"]["rehearse"] and trains and not array:  # a sweep has tried its trials
+    if (
+        config["launcher"]["rehearse"] and trains and not array
+    ):  # an array's runs are tried one by one
         with signals.interruptible():
-            preflight.run_preflight(config)
+            build.rehearse(config)
 
     copies = snapshot.plan(requests)
     remove_folder = files.make_folder(folder)

@@ -19,10 +19,7 @@ def prepare(request: Request) -> Request:
     """Settles the ranks and the folder, and refuses what can be refused before a rank starts."""
     rank_info = find_rank_info()
     config = placement.place(request.config, rank_info)
-    if request.kind == "check":  # a new folder, inside run_dir if there is one
-        own = naming.new_folder("_check")
-        config = config | {"run_dir": str(Path(config["run_dir"] or own.parent, own.name))}
-    elif config["run_dir"] is None:
+    if config["run_dir"] is None:
         training = request.kind == "train"
         path = naming.folder_for_training() if training else naming.new_folder("_eval")
         config = config | {"run_dir": str(path)}

@@ -30,7 +30,6 @@ from .rendezvous import SHORTEST_WAIT
 
 GRACE = 1.0  # for the main thread to come out by itself, once the job has a failure
 EXIT_WAIT = 4.0  # the longest that a rank waits for the others to close their files
-LONE_COLLECTIVE_SECONDS = 3.0  # then a collective that only rank 0 has entered is reported
 CUT_SECONDS = 3.0  # after a stop, for a loader or a validation to get anywhere
 STOP_SECONDS = 15.0  # the same for all else. SLURM usually kills 30 s after its signal
 # Seconds for work that is often long. SLURM's time limit comes 120 s after its signal.
@@ -57,7 +56,7 @@ class Watchdog:
         self.ends_a_hang = world_size > 1 or ends_a_lone_hang
         self.heartbeat = Heartbeat(store, rank, world_size, timeout)
         self.frozen: set[int] = set()
-        self.beats_in_collective = self.beats_since_stop = 0
+        self.beats_since_stop = 0
         self.noticed: tuple = ()  # the position at which this rank has said that it is slow
         self.done, self.failure_lock = threading.Event(), threading.Lock()
         self.thread = threading.Thread(target=self._watch, daemon=True)
@@ -130,8 +129,6 @@ class Watchdog:
             return unpack(json.loads(self.store.get("failure")))
         if dead := self._dead_sibling():
             return dead
-        if stray := self._collective_in_lone_work():
-            return stray
         self._spread_stop()
         if signals.stop.number and (ignored := self._press_for_stop()):
             return ignored
@@ -200,24 +197,6 @@ class Watchdog:
         if signals.stop.number:
             return Interrupted(signals.stop.number, f"It ends without saving again. {report}")
         return report
-
-    def _collective_in_lone_work(self) -> RunFailed | None:
-        """The others wait for rank 0's own work without a limit, so it must not wait for them."""
-        work, alone = activity.current.slow_work, activity.current.alone
-        stack = self.heartbeat.stack() if alone and self.world_size > 1 else []
-        calls = [frame.name for frame in stack if frame.filename.endswith("distributed_c10d.py")]
-        if stack and not calls:  # NCCL returns at once, and blocks later
-            entered = [status["entered"][0] for status in self.heartbeat.read_all()]
-            calls = ["on the GPU"] if entered[self.rank] > min(entered) else []
-        self.beats_in_collective = self.beats_in_collective + 1 if calls else 0
-        if self.beats_in_collective * BEAT < LONE_COLLECTIVE_SECONDS:
-            return None
-        return RunFailed(
-            f"Rank {self.rank} called a collective, {calls[0]}, while {work}:\n"
-            f"{own_frames(stack)}"
-            "No other rank runs this code, so it would wait for ever. Take the call out: score() "
-            "already gets the Rows of all ranks."
-        )
 
     def _spread_stop(self) -> None:
         signals.look_for_signal()

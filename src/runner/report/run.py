@@ -13,6 +13,7 @@ from ...utils.errors import Refused
 from ...utils.run_folder import RunFolder, find_checkpoint
 from .. import config as configs
 from ..config import masks, trust
+from ..config.upgrading import upgraded
 
 if TYPE_CHECKING:
     from torch import nn
@@ -67,26 +68,26 @@ class Run:
     def model(self) -> "nn.Module":
         """The best checkpoint's model, on the CPU and in eval mode."""
         from ...utils import seeding
-        from .. import build
+        from .. import sections
 
         saved = self._checkpoint()
         config = self._usable(saved["config"], "model", "task") | {"run_dir": str(self.folder)}
         with seeding.preserved():
-            task = build.task_for(saved, config, saved["data"]["info"], build.CPU)
-        return build.restore(task, saved).trained_model().eval()
+            task = sections.task_for(saved, config, saved["data"]["info"], sections.CPU)
+        return sections.restore(task, saved).trained_model().eval()
 
     def batches(self, split: str = "test") -> Iterator["Batch"]:
         """A split's batches as the model sees them, on the CPU and in dataset order."""
         from ...engine.data import what_is_left
         from ...utils import distributed, seeding
-        from .. import build, stored_data
+        from .. import sections, stored_data
 
         config = self._usable(configs.resolve(self.config), "data")
         with seeding.preserved(), distributed.alone():  # under torchrun, one rank may ask
             splits = stored_data.with_own_splits(config, self._checkpoint()).data.splits
             if split not in splits:
                 raise Refused(f"The data has no {split} split. It has {', '.join(splits)}.")
-            plan = replace(build.single_process_plan(config, build.CPU), num_workers=0)
+            plan = replace(sections.single_process_plan(config, sections.CPU), num_workers=0)
             batches = (
                 what_is_left(batch) for size, batch in splits[split].eval_batches(plan) if size
             )
@@ -99,7 +100,7 @@ class Run:
 
     def _usable(self, stored: dict[str, Any], *sections: str) -> dict[str, Any]:
         """A stored config of which these sections are about to be built."""
-        config = masks.revealed(stored, lambda: self.given or _todays_config())
+        config = masks.revealed(upgraded(stored), lambda: self.given or _todays_config())
         built = {name: config[name] for name in sections}
         masks.refuse_masks(built)
         if not self.trust:

@@ -1,1 +1,1 @@
-"""Where metrics and media go: the terminal, the run folder, W&B and TensorBoard."""
+"""Where metrics and media go: the terminal, the run folder and W&B."""

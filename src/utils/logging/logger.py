@@ -6,6 +6,7 @@ from traceback import extract_tb
 from typing import Any
 
 from .. import activity
+from ..distributed import as_one_process
 from ..errors import Refused, first_line, own_frames
 from .console import warn
 from .media import Media
@@ -16,8 +17,8 @@ Numbers = Mapping[str, float]
 class Logger:
     """An experiment tracker of your own. Name it in `logger._target_`; rank 0 builds it.
 
-    Constructor arguments named `run_dir`, `run_id` and `config` are filled in. If a method raises,
-    training goes on without the logger, after a warning.
+    Constructor arguments named `run_dir`, `run_id`, `config` and `first_step` are filled in. If a
+    method raises, training goes on without the logger, after a warning.
     """
 
     def log(self, step: int, values: Mapping[str, float | Media]) -> None:
@@ -64,7 +65,8 @@ class Loggers:
         self._own, self._tracker = list(own), None
         if tracker is not None:
             try:
-                self._tracker = tracker()
+                with as_one_process():
+                    self._tracker = tracker()
             except Refused:  # a mistake in the config
                 raise
             except Exception as error:
@@ -99,7 +101,7 @@ class Loggers:
         if tracker is None or not (method in vars(Logger) or isinstance(tracker, BuiltInLogger)):
             return
         try:
-            with activity.slow("logging", alone=True), activity.timed("logging"):
+            with activity.slow("logging"), activity.timed("logging"), as_one_process():
                 call(tracker)
         except Exception as error:
             self._tracker = None

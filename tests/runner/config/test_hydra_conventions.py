@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from instep import Refused, fit, load_config, load_run
+from instep import fit, load_config
 from tests import kit
 from tests.helpers import CONF, TRAIN, fit_tiny
 
@@ -46,13 +46,6 @@ def test_the_output_dir_is_the_runs_folder_wherever_that_goes(folder):
     assert (steps_in("moved"), steps_in("branch")) == ([1, 2, 3], [4]) and not run.folder.exists()
 
 
-def test_each_trial_has_its_number_and_its_folder(tiny):
-    own = [*writes_to("${hydra:runtime.output_dir}"), "+vars.number=${hydra:job.num}"]
-    tiny("-m", "seed=5,3", "trainer.gpus=2", SHORT, *own).ends()
-    assert [load_run(f"run/seed-{seed}").config.vars.number for seed in (5, 3)] == [0, 1]
-    assert steps_in("run/seed-5") == steps_in("run/seed-3") == [1, 2]
-
-
 def test_a_config_keeps_its_own_hydra_values_when_another_is_loaded():
     wanted = ["experiment=tiny", SHORT, "+vars.choice=${hydra:runtime.choices.optimizer}"]
     first, _ = (load_config([*wanted, f"optimizer={name}"], CONF) for name in ("sgd", "adamw"))
@@ -88,14 +81,6 @@ def test_convert_gets_a_warning(capsys):
     fit_tiny("run", SHORT, "+model._convert_=none", "+task._convert_=all")
     warnings = capsys.readouterr().err
     assert "model._convert_ has no effect" in warnings and "task._convert_" not in warnings
-
-
-def test_a_sweep_that_is_meant_for_submitit_does_not_run_here(start):
-    with pytest.raises(Refused, match="add launcher=slurm"):
-        load_config(["hydra/launcher=submitit_slurm"])
-    in_file = experiment("hydra: {launcher: {_target_: plugins.submitit.SlurmLauncher}}")
-    done = start(*TRAIN, "--config-dir=own", in_file, "-m", "seed=0,1").ends(2)
-    assert "add launcher=slurm" in done.output and not Path("runs").exists()
 
 
 def test_printing_a_broken_config_gives_no_traceback(start):

@@ -145,7 +145,3 @@ def test_a_table_holds_no_known_secret(monkeypatch):
     monkeypatch.setenv("LAB_PASSWORD", EXPORTED)
     files.write_csv(Path("a.csv"), ["text"], [[f"it is {EXPORTED}"], ["token: another1one"]])
     assert Path("a.csv").read_text().splitlines()[1:] == ["it is REDACTED", "token: another1one"]
-
-
-def test_a_sweep_cannot_vary_a_secret(tiny):
-    assert "cannot vary a secret" in tiny("-m", "+vars.pass" + "word=one,two").ends(2).output

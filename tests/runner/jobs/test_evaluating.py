@@ -103,14 +103,6 @@ def test_debug_overfit_drives_one_batchs_loss_to_zero():
     assert run.metrics["val/loss"] < 0.01 and run.metrics["val/samples"] == 16
 
 
-def test_debug_profile_writes_a_trace_and_the_share_of_waiting(capsys):
-    run = fit_tiny("run", "debug=profile")
-    events = json.loads(Path("run/profile/rank-0.json").read_text())["traceEvents"]
-    assert sum(event.get("name", "").startswith("ProfilerStep") for event in events) == 10
-    assert "% of the training time was spent waiting for data" in capsys.readouterr().out
-    assert 0 < run.summary["seconds"]["data"] < run.summary["seconds"]["training"]
-
-
 def test_one_rank_runs_in_the_calling_process(inject):
     notes = inject()
     fit_tiny("run", "debug=fast")

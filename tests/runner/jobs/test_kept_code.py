@@ -1,7 +1,5 @@
 """A job runs the code of its first start. A resume by hand runs today's, and says so."""
 
-import json
-import sys
 import zipfile
 from pathlib import Path
 
@@ -76,11 +74,3 @@ def test_by_hand_todays_code_runs_and_the_changed_file_is_named(start):
         assert "differ from the run's:\n  modules/own.py\n" in done.output
         assert {note["version"] for note in done.notes("built")} == {"second"}
     assert summary("run")["status"] == "finished"
-
-
-def test_a_sweep_keeps_its_code_once_and_all_trials_run_that(start):
-    done = start(sys.executable, TRAIN[1], *write_own_task(), "-m", "seed=0,1").ends(1)
-    assert_only_the_first_version_ran(done.notes("built"))
-    (archive,) = Path("run").rglob("code-*.zip")
-    for record in Path("run").glob("*/run.json"):
-        assert json.loads(record.read_text())["launches"][0]["code"] == f"../{archive.name}"

@@ -293,7 +293,7 @@ def test_a_launch_inspects_its_folder_once(monkeypatch):
 
 def test_a_folder_that_another_run_has_taken_since_the_inspection_is_refused():
     config = checks.checked(load_config(["experiment=tiny", "run_dir=run"], CONF))
-    waiting = preparing.request("train", config, "a sweep's later trial")
+    waiting = preparing.request("train", config, "a run that has waited")
     fit_tiny("run", "seed=1")
     before = contents("run")
     with pytest.raises(Refused, match="seed: 1 -> 0"):

@@ -26,16 +26,6 @@ def test_torch_is_imported_once_and_the_users_module_by_every_rank(start, unbrok
     assert_same_run("run", reference)
 
 
-def test_a_sweep_goes_on_with_new_processes_if_the_server_is_killed(tiny, unbroken):
-    sweep = tiny("-m", "seed=1,0", fault={"what": "dawdle", "step": 15})
-    sweep.wait_for_note("dawdling")
-    (server,) = [process for process in sweep.alive() if process.ppid() == sweep.process.pid]
-    server.kill()
-    (sweep.notes_folder / "hurry").touch()
-    assert "Traceback" not in sweep.ends(None).output
-    assert_same_run("run/seed-0", unbroken(1))
-
-
 SLOW_FORKS = """
 import os, runpy, sys, time, traceback, psutil
 

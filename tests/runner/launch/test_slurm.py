@@ -1,6 +1,5 @@
 """On a real SLURM: a private one with two nodes."""
 
-import csv
 import json
 import os
 import pty
@@ -190,19 +189,6 @@ def test_srun_with_a_gpu_for_each_task_gives_the_same_bits(unbroken):
     assert_same_run(folder, unbroken(2))
 
 
-@pytest.mark.lengthy
-def test_two_jobs_share_a_node_and_each_takes_sbatchs_flags():
-    check = sbatch(
-        "-N2", "--gpus-per-node=2", "slurm/multinode.sh", "--check", "trainer.device=cpu"
-    )
-    wrong = sbatch("-N1", *TWO_NODES, "trainer.nodes=2")
-    assert (ended(check)["JobState"], ended(wrong)["ExitCode"]) == ("COMPLETED", "2:0"), logs()
-    assert (
-        "All checks passed" in logs()
-        and "trainer.nodes=2, but this job was started with 1 nodes" in logs()
-    )
-
-
 # Each task prints its GPUs, its rank as the project sees it, and where rank 0 listens.
 TELL = """
 import bootstrap, importlib, os
@@ -303,34 +289,6 @@ def test_a_job_restarts_after_a_death_and_gives_up_at_the_second_in_one_step(inj
     assert logs().count("Resuming at step 21") == logs().count("Starting the run again") == 2
 
 
-@pytest.mark.lengthy
-def test_a_job_with_slices_loses_a_node_gets_it_back_and_ends_with_the_same_hash(inject):
-    whole = fit_tiny("whole", "trainer.slices=4")
-    notes = inject(**DAWDLE | {"seconds": 0.2})
-    job = sbatch("--nodes=1-2", *TWO_NODES, "trainer.slices=4")
-
-    def trains_with(processes):
-        seen = lambda: {note["pid"] for note in read_notes(notes, "dawdling")}  # noqa: E731
-        wait_for(lambda: len(seen()) == processes, explain=logs)
-
-    trains_with(2)
-    try:
-        ask("scontrol", "update", "nodename=n1", "state=down", "reason=test")
-        trains_with(2 + 1)
-    finally:
-        ask("scontrol", "update", "nodename=n1", "state=resume")
-    wait_for(lambda: ask("sinfo", "-hn", "n1", "-pmain", "-o%t") == "idle")
-    ask("scancel", "--batch", "--signal=USR1", job)  # as before its time limit
-    wait_for(lambda: facts(job)["Restarts"] == "2", explain=logs)
-    (notes / "hurry").touch()
-    assert ended(job)["JobState"] == "COMPLETED", logs()
-    (folder,) = Path("runs").iterdir()
-    launches = json.loads((folder / "run.json").read_text())["launches"]
-    assert [launch["ranks"][0] for launch in launches] == ["2", "1", "2"]
-    assert summary(folder)["weights_hash"] == whole.summary["weights_hash"]
-    assert_same_run(folder, "whole")
-
-
 def submit(start, *words):
     done = start(
         sys.executable,
@@ -385,24 +343,6 @@ def test_a_bad_submission_is_refused_on_the_login_node(override, named):
     with pytest.raises(Refused, match=named):
         fit_tiny("runs/a", "launcher=slurm", override)
     assert not Path("runs").exists() and not ask("squeue", "--noheader")
-
-
-@pytest.mark.lengthy
-def test_a_sweep_is_one_array_whose_tasks_requeue_on_their_own(start, inject, unbroken):
-    notes = inject(**DAWDLE)
-    job = re.search(
-        r"Submitted job (\d+), an array of 2",
-        submit(start, "-m", "seed=0,1", "run_dir=sweep").output,
-    )[1]
-    wait_for(
-        lambda: len({note["pid"] for note in read_notes(notes, "dawdling")}) == 2, explain=logs
-    )
-    ask("scancel", "--batch", "--signal=USR1", f"{job}_0")
-    hurry_once_requeued(f"{job}_0", notes)
-    assert [ended(f"{job}_{task}")["Restarts"] for task in (0, 1)] == ["1", "0"]
-    assert_same_run("sweep/seed-0", unbroken(1))
-    with Path("sweep/summary.csv").open() as file:
-        assert [row["status"] for row in csv.DictReader(file)] == ["finished"] * 2
 
 
 def test_the_readmes_cluster_commands_work():

@@ -1,1 +1,0 @@
-kind: tensorboard  # event files go to RUN/tensorboard

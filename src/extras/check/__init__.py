@@ -1,0 +1,1 @@
+"""`--check`: tests the project's promises on the machines that a run would get."""

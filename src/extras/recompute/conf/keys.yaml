@@ -1,0 +1,2 @@
+trainer:
+  recompute: false  # activation checkpointing: less memory, for a third more arithmetic
