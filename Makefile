@@ -1,17 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-all quick lint gpu-check
+.PHONY: train test test-thorough test-lengthy test-all quick lint gpu-check
 
 train: .venv/.base
 	$(BIN)/python src/train.py $(value ARGS)
 
 # Three workers, even on two cores: many tests wait for a timeout or for SLURM.
+PYTEST := $(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup
+
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup -m "not lengthy" $(value ARGS)
+	$(PYTEST) -m "not thorough and not lengthy" $(value ARGS)
+
+test-thorough: .venv/.dev
+	$(PYTEST) -m "thorough and not lengthy" $(value ARGS)
+
+test-lengthy: .venv/.dev
+	$(PYTEST) -m lengthy $(value ARGS)
 
 test-all: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup $(value ARGS)
+	$(PYTEST) $(value ARGS)
 
 quick: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses=2 -m "not slow" $(value ARGS)

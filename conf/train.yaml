@@ -14,7 +14,7 @@ defaults:
   - optional local: default
   - experiment: null
   - debug: null
-  - sweep: null
+  - sweep: null  # extras/sweeps
 
 seed: 0          # weights, sample order, augmentation and dropout follow from it; the splits do not
 run_dir: null    # null: a new folder under runs/. The same command on the same folder continues it
@@ -50,12 +50,11 @@ hydra:
         python src/train.py trainer.gpus=8 +early_stop=loss
         python src/train.py data=image_folder data.root=photos model=resnet18
         python src/train.py resume=runs/NAME trainer.max_epochs=40
-        python src/train.py -m optimizer.lr=1e-3,3e-3 seed=0,1,2
         python src/train.py launcher=slurm trainer.nodes=2 trainer.gpus=8 launcher.time=4h
 
       Flags:
-        -m                sweep over every combination of the values
-        --check           test the ranks, the network and the run folder, and train nothing
+        -m                run every combination of values, as in seed=0,1,2 (extras/sweeps)
+        --check           test the ranks, the network and the run folder (extras/check)
         --cfg job         print the config, and train nothing
         --config-dir DIR  also find configs and modules in DIR
 

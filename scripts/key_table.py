@@ -1,8 +1,9 @@
-"""Writes the table of keys in docs/config.md. Run it after you add a key or change its comment.
+"""Writes the tables of keys in docs/config.md and the extras' pages. Run it after you add a key.
 
 Defaults and meanings come from the YAML files. The rules on resume come from the schema.
 """
 
+import re
 import runpy
 import sys
 from collections.abc import Iterator
@@ -36,12 +37,11 @@ def entries(file: Path) -> Iterator[tuple[str, str, str]]:
                 comment = text[end:].partition("\n")[0].strip(" #")
                 yield prefix + name.value, text[start:end], comment
 
-    group = file.parent.relative_to(ROOT / "conf").name
+    group = "" if file.parent.name == "conf" else file.parent.name
     return walk(yaml.compose(text), f"{group}." if group else "")
 
 
-def table() -> str:
-    files = [file for name in (*FILES, "eval") for file in sorted(ROOT.glob(f"conf/{name}.yaml"))]
+def table(files: list[Path]) -> str:
     keys, rows = schema.KEYS | schema.EVAL_KEYS, {}
     for file in files:
         for key, default, meaning in entries(file):
@@ -52,10 +52,14 @@ def table() -> str:
     return HEADER + "".join(rows.values())
 
 
-def updated_page() -> str:
-    before, _, rest = PAGE.read_text("utf-8").partition(HEADER)
-    return before + table() + rest[rest.index("\n## ") :]
+def tables() -> dict[Path, str]:
+    """By page."""
+    of_core = [file for name in (*FILES, "eval") for file in sorted(ROOT.glob(f"conf/{name}.yaml"))]
+    of_extras = ROOT.glob("src/extras/*/conf/keys.yaml")
+    return {PAGE: table(of_core)} | {f.parents[1] / "README.md": table([f]) for f in of_extras}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(updated_page(), "utf-8")
+    for page, new in tables().items():
+        before, _, rest = page.read_text("utf-8").partition(HEADER)
+        page.write_text(before + new + re.sub(r"\A(\|.*\n)*", "", rest), "utf-8")

@@ -11,39 +11,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from fnmatch import fnmatch
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+import leaving_out
+from leaving_out import EXAMPLES, EXTRAS, ROOT
+
 OLD = "instep"
 # The commits that hold nothing but the template. The newest is the base of the next merge.
 FIRST_COMMIT, LATER_COMMIT = f"Start from the {OLD} template", f"Update the {OLD} template"
-PARTS = (
-    *("src", "conf", "slurm", "scripts", "tests", "docs", "notebooks", ".ci", ".github"),
-    *(
-        ".gitignore",
-        ".pre-commit-config.yaml",
-        "environment.yml",
-        "pyproject.toml",
-        "Makefile",
-        "LICENSE",
-    ),
-)
-LEFT_OUT = (
-    *("*__pycache__*", "*.ipynb_checkpoints*", "*.egg-info*", "*/runs/*", "conf/local/*.yaml"),
-    *("scripts/new_project.py", "tests/scripts/test_new_project.py", "docs/forking.md"),
-    *("tests/released/test_interface.py", "tests/released/*.yaml"),  # a fork has its own keys
-    *("scripts/benchmark*", "tests/scripts/test_benchmark.py", "docs/performance.md"),
-)
-EXAMPLES = {
-    "retrieval": ("*/retrieval.*", "*/embedding_scores.py", "*/test_retrieval.py"),
-    "gan": ("*/gan.*", "*/test_gan.py"),
-    "shakespeare": ("*/shakespeare*.yaml", "*language_model.*", "*/gpt.*", "*/data/text.*"),
-    "sft": ("*/sft.*", "*/test_sft*", "*/data/pairs*", "*/test_pairs.py"),
-    "pretrain": ("*pretrain.*", "*/data/tokens*", "*/make_tokens.py"),
-}
-# For the last two:
-HUGGING_FACE = ("*/hf.*", "*/hf_export.py", "*/bits_per_byte.py", "tests/language.py")
 # A package of one of these names would hide something that the project imports.
 TAKEN = {
     *(OLD, "src", "conf", "tests", "scripts", "slurm", "bootstrap", "data", "runs"),
@@ -71,16 +46,20 @@ sbatch slurm/multinode.sh
 
 Your work goes in `conf/`, `src/models/`, `src/data/`, `src/tasks/` and `src/callbacks/`. Start
 with [docs/tutorial.md](docs/tutorial.md); [docs/config.md](docs/config.md) lists every key.
+To change the training loop itself, take the tour in [docs/engine.md](docs/engine.md).
 
 ## Taking fixes from the template
 
 Commit your work. Then run this in a newer {old}, with this project's folder:
 
 ```console
-$ python scripts/new_project.py {arguments} --update
+$ python scripts/new_project.py {name} FOLDER --update
 ```
 
 It is a git merge, so it keeps your edits, and git names any conflict.
+
+To add an extra or an example, put `--with NAME` at its end. This project has left out:
+{absent}.
 """
 
 
@@ -111,39 +90,28 @@ def check_update(name: str, folder: Path) -> str | None:
     return None
 
 
-def files(without: list[str]) -> list[Path]:
-    patterns = [*LEFT_OUT, *(pattern for example in without for pattern in EXAMPLES[example])]
-    if {"sft", "pretrain"} <= set(without):
-        patterns += HUGGING_FACE
-    found = (path for part in PARTS for path in (ROOT / part, *(ROOT / part).rglob("*")))
-    names = (path.relative_to(ROOT) for path in found if path.is_file())
-    return [name for name in names if not any(fnmatch(name.as_posix(), p) for p in patterns)]
-
-
-def copy(file: Path, folder: Path, name: str, without: list[str]) -> None:
+def copy(file: Path, folder: Path, name: str, gone: re.Pattern) -> None:
     target = folder / file
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copy(ROOT / file, target)
     if file.suffix in (".gz", ".png", ".pt", ".safetensors") or file.name == "LICENSE":
         return
-    text = target.read_text("utf-8")
-    if file.suffix == ".md":  # an example has a section of its own, and rows in tables
-        for example in without:
-            text = re.sub(rf"(?ms)^## `experiment={example}.*?(?=^## |\Z)", "", text)
-            text = re.sub(rf"(?m)^\|.*experiment={example}.*\n", "", text)
-        text = re.sub(r"(?m)^\|.*scripts/benchmark\.py.*\n", "", text)
-    elif file.name == "pyproject.toml":
-        text = re.sub(r"(?m)^benchmark = .*\n", "", text)
+    text = target.read_bytes().decode()
+    if file.suffix == ".md":
+        text = leaving_out.without_passages(text, gone)
+    elif file.suffix in (".yaml", ".toml") and file.parts[0] != "tests":
+        text = leaving_out.without_lines(text, gone)
     elif file.name == "Makefile":
         text = text.partition("\n.venv/.benchmark:")[0].replace(".benchmark", ".dev")
-    target.write_text(text.replace(OLD, name).replace(OLD.upper(), name.upper()), "utf-8")
+    target.write_bytes(text.replace(OLD, name).replace(OLD.upper(), name.upper()).encode())
 
 
-def write(folder: Path, name: str, without: list[str]) -> None:
-    for file in files(without):
-        copy(file, folder, name, without)
-    again = " ".join([name, "FOLDER", *["--without"] * bool(without), *without])
-    (folder / "README.md").write_text(README.format(name=name, old=OLD, arguments=again), "utf-8")
+def write(folder: Path, name: str, without: set[str]) -> None:
+    kept, gone = leaving_out.files(without)
+    for file in kept:
+        copy(file, folder, name, leaving_out.mentions(gone))
+    text = README.format(name=name, old=OLD, absent=", ".join(sorted(without)) or "none")
+    (folder / "README.md").write_text(text, "utf-8")
 
 
 def git(folder: Path, *words: str, check: bool = True, **variables: str) -> str:
@@ -162,7 +130,7 @@ def last_template(folder: Path) -> str:
     return next((id_ for id_, _, title in commits if title in (FIRST_COMMIT, LATER_COMMIT)), "")
 
 
-def create(folder: Path, name: str, without: list[str]) -> int:
+def create(folder: Path, name: str, without: set[str]) -> int:
     write(folder, name, without)
     git(folder, "init", "--initial-branch=main")
     git(folder, "add", "--all")
@@ -171,7 +139,7 @@ def create(folder: Path, name: str, without: list[str]) -> int:
     return 0
 
 
-def update(folder: Path, name: str, without: list[str]) -> int:
+def update(folder: Path, name: str, without: set[str]) -> int:
     """Commits today's template on top of the last one, and lets git merge that."""
     base = last_template(folder)
     with tempfile.TemporaryDirectory() as scratch:
@@ -187,21 +155,37 @@ def update(folder: Path, name: str, without: list[str]) -> int:
     return subprocess.run(merge, cwd=folder, check=False).returncode
 
 
+def left_out_of(folder: Path) -> set[str]:
+    """What the project's last template lacks. Before there were extras, it had all of them."""
+    files = git(folder, "ls-tree", "-r", "--name-only", last_template(folder)).splitlines()
+    examples = {name for name in EXAMPLES if f"conf/experiment/{name}.yaml" not in files}
+    extras = {name for name in EXTRAS if f"src/extras/{name}/__init__.py" not in files}
+    return examples | (extras if "src/extras/__init__.py" in files else set())
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parts = [*EXTRAS, *EXAMPLES]
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Parts: {', '.join(parts)}.")
     parser.add_argument("name", help="of the package and its commands, such as my_project")
     parser.add_argument("folder", type=Path, help="a new or empty folder")
-    parser.add_argument(
-        "--without", nargs="+", default=[], choices=EXAMPLES, help="examples to leave out"
-    )
+    parser.add_argument("--minimal", action="store_true", help="only the core and classification")
+    several: dict = {"nargs": "+", "action": "extend", "default": [], "metavar": "PART"}
+    parser.add_argument("--with", dest="wanted", choices=parts, help="parts to have", **several)
+    parser.add_argument("--without", choices=parts, help="parts to leave out", **several)
     parser.add_argument("--update", action="store_true", help="merge into the project there")
     arguments = parser.parse_args()
-    name, folder, without = arguments.name, arguments.folder, arguments.without
-    if "shakespeare" in without and "pretrain" not in without:
-        print("pretrain is left out too, since it needs shakespeare's GPT.")
-        without.append("pretrain")
+    name, folder, wanted = arguments.name, arguments.folder, set(arguments.wanted)
     if problem := check(name, folder, arguments.update):
         parser.exit(2, f"Error: {problem}\n")
+
+    wanted |= {"shakespeare"} if "pretrain" in wanted else set()  # it has the GPT
+    if both := wanted & set(arguments.without):
+        parser.exit(2, f"Error: --with needs {min(both)}, which --without names. Choose one.\n")
+    without = left_out_of(folder) if arguments.update else set()
+    without = (without | set(parts if arguments.minimal else ()) | set(arguments.without)) - wanted
+    if "shakespeare" in without and "pretrain" not in without:
+        print("pretrain is left out too, since it needs shakespeare's GPT.")
+        without.add("pretrain")
     return (update if arguments.update else create)(folder, name, without)
 
 

@@ -1,7 +1,7 @@
 # @package _global_
 # A short Fashion-MNIST recipe for one GPU. docs/examples.md has its aim.
 defaults:
-  - optional /cuda_graph: auto
+  - optional /cuda_graph: auto  # extras/cuda_graph
   - override /data: fashion_mnist
   - override /model: deep_cnn
   - override /schedule: linear

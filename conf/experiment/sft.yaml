@@ -1,7 +1,7 @@
 # @package _global_
 # Fine-tunes a Hugging Face model with LoRA: add model.name=NAME data.root=FILE.
 defaults:
-  - optional /frozen_weights: left_out
+  - optional /frozen_weights: left_out  # extras/frozen_weights
   - override /task: sft
   - override /model: hf
   - override /data: pairs

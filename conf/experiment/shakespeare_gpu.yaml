@@ -1,7 +1,7 @@
 # @package _global_
 # nanoGPT's larger character recipe, with 10.6 million parameters: add data.root=FILE.
 defaults:
-  - optional /cuda_graph: auto
+  - optional /cuda_graph: auto  # extras/cuda_graph
   - shakespeare
   - _self_
 

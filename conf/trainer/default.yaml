@@ -6,7 +6,7 @@ device: auto  # cuda or cpu; auto: the CPU only where there is no GPU at all
 
 max_epochs: 20   # an epoch drops its last, incomplete batch
 max_steps: null  # replaces max_epochs
-max_tokens: null # replaces max_epochs, unless max_steps is set; such as 2e9, for data=tokens
+max_tokens: null # replaces max_epochs, unless max_steps is set; needs data that counts tokens
 max_time: null   # of each launch, such as 4h: save, and stop with exit status 0
 val_every: null  # steps; null: once an epoch, or 1000 for a stream. The last step is validated too
 log_every: 50    # steps; a logged value is the mean since the line before

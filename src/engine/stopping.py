@@ -97,7 +97,7 @@ class StopSync:
             -first_bad_step,  # negated, so that the earliest is the maximum
             (now - self.last_time) / max(step - self.last_step, 1),
         ]
-        signal, out_of_time, save, bad_step, step_seconds = distributed.all_reduce_max(own)
+        number, out_of_time, save, bad_step, step_seconds = distributed.all_reduce_max(own)
         if math.isfinite(bad_step):
             rank = distributed.all_gather_object(first_bad_step).index(-bad_step)
             raise RunFailed(
@@ -110,7 +110,7 @@ class StopSync:
             fitting = int(POLL_SECONDS / max(step_seconds, 1e-9))
             self.stride = max(1, min(fitting, 2 * self.stride, POLL_STEPS))
         self.last_step, self.last_time, self.next_step = step, now, step + self.stride
-        return StopDecision(int(signal), bool(out_of_time), bool(save))
+        return StopDecision(int(number), bool(out_of_time), bool(save))
 
     def saved(self) -> None:
         self.last_save = time.monotonic()

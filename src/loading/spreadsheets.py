@@ -41,8 +41,8 @@ class Spreadsheet:
     def rows(self, *, holds_texts: bool) -> Iterator[tuple[str, list[str]]]:
         """Where each row is, and a cell for each column.
 
-        If the table `holds_texts`, a stray quote is an error. And a space that begins a cell counts,
-        unless the header has one after each separator.
+        If the table `holds_texts`, a stray quote is an error, and a space at a cell's start
+        counts, unless the header has one after each separator.
         """
         csv.field_size_limit(LARGEST_ROW)
         width = len(self.header)

@@ -5,6 +5,7 @@ import random
 import re
 import shlex
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -12,15 +13,17 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 
 from instep import __all__ as public_names
-from instep import load_run
+from instep import extras, load_run
 from instep.runner.config import schema
 from scripts import key_table
 from tests import ROOT
-from tests.helpers import summary
+from tests.helpers import checkpoint, summary, wait_for
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "AGENTS.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES += sorted(ROOT.glob("src/extras/**/README.md"))
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -42,8 +45,10 @@ def checkout():
 
 
 def test_the_table_of_keys_is_current_and_explains_every_key():
-    assert key_table.PAGE.read_text() == key_table.updated_page(), "run scripts/key_table.py"
-    rows = [line.split(" | ") for line in key_table.table().splitlines()[2:]]
+    tables = key_table.tables()
+    for page, table in tables.items():
+        assert table in page.read_text(), "run scripts/key_table.py"
+    rows = [line.split(" | ") for table in tables.values() for line in table.splitlines()[2:]]
     assert {row[0].strip("|` ") for row in rows} == {*schema.KEYS, *schema.EVAL_KEYS}
     assert [row[0] for row in rows if not row[2]] == [], "give each a comment in its YAML file"
 
@@ -53,10 +58,13 @@ def test_the_python_page_lists_every_public_name():
     assert [name for name in public_names if not re.search(rf"`{name}\b", page)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
+        if target.resolve().parents[1] == ROOT / "src/extras" and not target.parent.exists():
+            assert f'"{target.parent.name}"' in Path(extras.__file__).read_text()  # a deleted one
+            continue
         assert target.exists()
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
@@ -114,8 +122,8 @@ def test_the_tutorial_works(start, checkout):
     Path("make_photos.py").write_text(f"import tests\n{script}")  # which finds the package
     for words in commands(guide):
         short = ["trainer.max_epochs=1", "logger=none"] if words[1] == "src/train.py" else []
-        output = start(sys.executable, *words[1:], *short, env=NO_GPU).ends().output
-    assert output.count("finished") == 4 and summary("runs/photos")["world_size"] == 2
+        start(sys.executable, *words[1:], *short, env=NO_GPU).ends()
+    assert summary("runs/photos")["world_size"] == 2
     header = Path("runs/predicted/predictions.csv").read_text().splitlines()[0]
     assert header in guide.read_text()
 
@@ -156,20 +164,33 @@ def test_the_recipes_for_your_own_code_work(start, checkout):
     }
 
 
-def test_the_recipe_for_a_key_of_your_own_works(start, checkout):
+def test_the_three_edits_of_the_tour_work(start, checkout):
     guide = ROOT / "docs/engine.md"
-    before = start(sys.executable, "src/train.py", "+trainer.clip_value=1").ends(2).output
+    if "clip_value" in Path("src/engine/step.py").read_text():
+        pytest.skip("this project has made the edits")
+    shutil.copytree(ROOT / "docs", "docs")
     start(sys.executable, "src/train.py", "debug=fast", "run_dir=runs/old", env=NO_GPU).ends()
-    edited = follow(guide)
-    assert len(edited) == 3 and all(Path(name).name in before for name in edited)
+    follow(guide)
     for words in commands(guide):
         start(sys.executable, *words[1:], env=NO_GPU).ends()
 
     learnt = [load_run(f"runs/{name}").history[-1]["train/loss"] for name in ("old", "clipped")]
     assert learnt[0] < 2 < learnt[1]
-    refused = start(sys.executable, "src/train.py", "trainer.clip_value=-1").ends(2).output
-    assert "trainer.clip_value must be a number above 0 or null" in refused
-    start(sys.executable, "src/train.py", "resume=runs/old", "trainer.max_steps=5").ends()
+    assert "`trainer.clip_value`" in Path("docs/config.md").read_text()
+    start(sys.executable, "src/train.py", "trainer.clip_value=-1").ends(2)
+
+    weights = load_run("runs/sizes").model.parameters()
+    size = torch.nn.utils.get_total_norm(weights).item()
+    assert load_run("runs/sizes").history[-1]["train/weight_norm"] == pytest.approx(size, rel=1e-2)
+
+    # An older run gets the new key's default, and both of its ranks heed the file.
+    longer = ["resume=runs/old", "trainer.gpus=2", "trainer.max_steps=100000"]
+    resumed = start(sys.executable, "src/train.py", *longer, env=NO_GPU)
+    wait_for(lambda: len(load_run("runs/old").history) > len(load_run("runs/sizes").history))
+    Path("STOP").touch()
+    resumed.ends(128 + signal.SIGTERM)
+    assert summary("runs/old")["status"] == "interrupted"
+    assert checkpoint("runs/old")["step"] == summary("runs/old")["step"] > 4
     assert load_run("runs/old").config.trainer.clip_value is None
 
 

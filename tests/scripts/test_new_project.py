@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.new_project import PARTS
+from scripts.leaving_out import PARTS
 from tests import ROOT
 from tests.helpers import scores_on, summary
 

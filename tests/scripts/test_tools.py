@@ -8,12 +8,6 @@ from scripts import gpu_check
 from tests import ROOT
 
 
-@pytest.mark.lengthy
-def test_the_soak_survives_a_few_kills(start):
-    output = start(sys.executable, ROOT / "scripts" / "soak.py", "--kills", "2").ends().output
-    assert "2 kills" in output and "the same bits" in output
-
-
 @pytest.mark.slow
 def test_the_gpu_check_writes_each_result_at_once_and_goes_on_after_a_bad_part(tmp_path):
     out = tmp_path / "out"

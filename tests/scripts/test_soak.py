@@ -1,0 +1,13 @@
+"""scripts/soak.py."""
+
+import sys
+
+import pytest
+
+from tests import ROOT
+
+
+@pytest.mark.lengthy
+def test_the_soak_survives_a_few_kills(start):
+    output = start(sys.executable, ROOT / "scripts" / "soak.py", "--kills", "2").ends().output
+    assert "2 kills" in output and "the same bits" in output
