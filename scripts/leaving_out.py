@@ -32,10 +32,7 @@ OF_THE_TEMPLATE = (
 EXAMPLES = {
     "retrieval": ("*/retrieval.*", "*/embedding_scores.py", "*/test_retrieval.py"),
     "gan": ("*/gan.*", "*/test_gan.py", "tests/stored/format_1_two_phases/*"),
-    "shakespeare": (
-        *("*/shakespeare*.yaml", "*language_model.*", "*/gpt.*", "*/data/text.*"),
-        "*/by_passage.py",
-    ),
+    "shakespeare": ("*/shakespeare*.yaml", "*language_model.*", "*/gpt.*", "*/data/text.*"),
     "sft": ("*/sft.*", "*/test_sft*", "*/data/pairs*", "*/test_pairs.py"),
     "pretrain": ("*pretrain.*", "*/data/tokens*", "*/make_tokens.py"),
 }
@@ -88,9 +85,9 @@ def without_passages(page: str, gone: re.Pattern) -> str:
     """Of a page in Markdown."""
     kept, skipped_level = [], None
     for block in re.findall(r"(?ms)^```.*?^```\n|(?:^[^\n]+\n)+", page):
-        if heading := re.match(r"#+(?= )", block):
-            if skipped_level is None or len(heading[0]) <= skipped_level:
-                skipped_level = len(heading[0]) if gone.search(block) else None
+        heading = re.match(r"#+(?= )", block)
+        if heading and (skipped_level is None or len(heading[0]) <= skipped_level):
+            skipped_level = len(heading[0]) if gone.search(block) else None
         if skipped_level is None:
             # A row of a table, an item of a list or a line of code can go by itself.
             start = r"(?m)^(?=.)" if block.startswith(("|", "```")) else r"(?m)^(?=- )"

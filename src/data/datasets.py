@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from ..engine.data import Data, Split
 from ..loading import context, epochs, splitting, tensors
-from ..loading.identity.by_position import Positions
+from ..loading.identity.probed import Positions
 from ..loading.identity.source import from_source
 from ..loading.indexed import IndexedSplit
 from ..loading.streams import StreamSplit

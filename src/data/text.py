@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..engine.data import Data
-from ..loading.identity.by_passage import Passages
+from ..loading.identity.listed import Passages
 from ..loading.identity.source import from_source
 from ..loading.indexed import IndexedSplit
 from ..utils import files

@@ -112,6 +112,11 @@ def load(name: str, asked_for: str, module: str = "") -> ModuleType:
     return import_module(f".{name}.{module}".rstrip("."), __name__)
 
 
+def for_changed_data() -> Any:
+    """What judges data that differs from a run's record, if this project has it."""
+    return load("changed_data", "", "comparing") if "changed_data" in present() else None
+
+
 def in_use(config: dict[str, Any]) -> list[Extra]:
     flat = flatten(config)
     asking = {each.extra: key for key, each in KEYS.items() if flat.get(key, each.off) != each.off}

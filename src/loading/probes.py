@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 SKETCH_SIZE = 16
-LEAST_SKETCHES = 6  # with fewer, a likeness may be chance
 # A sample may point to far more than was read for it, such as a whole graph or a mapped file.
 MOST_ELEMENTS, MOST_PARTS, MOST_FIELDS, MOST_LEVELS = 2**25, 2**16, 16, 5
 # Marks in a field's content:
@@ -138,15 +137,3 @@ def sketch(sample: Any) -> list[float]:
     if values.ndim == 2:
         return F.adaptive_avg_pool2d(values[None], 4).flatten().tolist()
     return F.adaptive_avg_pool1d(values.reshape(1, -1), SKETCH_SIZE).flatten().tolist()
-
-
-def look_alike(old: np.ndarray, new: np.ndarray) -> bool:
-    """Whether most new sketches are nearer to their own old one than to any other."""
-    if len(old) < LEAST_SKETCHES:
-        return False
-
-    def standardised(sketches: np.ndarray) -> np.ndarray:
-        return (sketches - sketches.mean(0)) / (sketches.std(0) + 1e-12)
-
-    distances = np.square(standardised(old)[:, None] - standardised(new)[None]).sum(2)
-    return bool((distances.argmin(0) == np.arange(len(old))).mean() > 0.5)

@@ -67,7 +67,7 @@ def data(config: Config, stored: Mapping[str, Any] | None = None, evaluating: bo
 
 
 def plan(config: Config, device: torch.device) -> Plan:
-    batch_size, eval_batch_size, num_workers, skips = (config["data"][key] for key in PLAN_KEYS)
+    batch_size, eval_batch_size, num_workers, skips = map(config["data"].get, PLAN_KEYS)
     return Plan(
         seed=config["seed"],
         batch_size=batch_size,
@@ -78,7 +78,7 @@ def plan(config: Config, device: torch.device) -> Plan:
         rank=distributed.rank(),
         world_size=distributed.world_size(),
         device=device,
-        skip_unreadable=skips,
+        skip_unreadable=skips or 0,
     )
 
 

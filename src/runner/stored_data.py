@@ -1,12 +1,12 @@
 """Builds the data for a stored run's checkpoint, with the splits that the run itself had."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .. import extras
 from ..engine.data import Data
 from ..loading import identity
 from ..loading.identity.source import Match
@@ -14,13 +14,13 @@ from ..loading.workers import peek
 from ..utils import distributed
 from ..utils.errors import Refused
 from ..utils.logging.console import muted, say
-from ..utils.trees import flatten
 from . import sections
 from .config import PLAN_KEYS, Config, trust
 from .config.upgrading import upgraded
 
 T = TypeVar("T")
 Saved = Mapping[str, Any]  # a checkpoint
+Matches = list[Match | None]  # for each source in a run's record
 CUT_KEYS = ("val_fraction", "test_fraction", "folds", "fold")
 
 
@@ -32,17 +32,17 @@ def look(config: Config, function: Callable[[], T]) -> T:
     return distributed.on_rank_zero("looking at the data", lambda: peek(function, plan))
 
 
-def in_place(config: Config, saved: Saved, of: str | None = None) -> set[str]:
-    """The datasets that are read from the paths of the run's dataset `of`, or else their own."""
-
-    def paths(section: Any) -> list[str]:
-        values = flatten(section).values() if isinstance(section, dict) else ()
-        return sorted(each for each in values if isinstance(each, str) and os.path.lexists(each))
-
-    now, then = config["data"], saved["config"]["data"]
-    return {
-        name for name in now if paths(now[name]) and paths(now[name]) == paths(then.get(of or name))
-    }
+def matches_of(config: Config, saved: Saved, record: identity.Record, data: Data) -> Matches:
+    """If the data has changed, an extra may still find the run's samples in it."""
+    matches = look(config, lambda: identity.compare(record, data))
+    if not all(matches) and (judge := extras.for_changed_data()):
+        return look(config, lambda: judge.compare(record, data, judge.in_place(config, saved)))
+    then = saved["config"]["data"]
+    if any(config["data"].get(key) != then[key] for key in then.keys() - {*PLAN_KEYS}):
+        for place, entry in enumerate(record["sources"]):
+            if matches[place] and entry["described"].get("key", "") is None:  # it is all random
+                matches[place] = Match(doubt="Only its size and its labels could be compared.")
+    return matches
 
 
 def sizes(data: Data) -> dict[str, int | None]:
@@ -71,7 +71,7 @@ def with_own_splits(config: Config, saved: Saved) -> Compared:
     record = about.get("samples") or _record_of_old_run(config, saved)
     if not record:
         return Compared(data, own=set())
-    matches = look(config, lambda: identity.compare(record, data, in_place(config, saved)))
+    matches = matches_of(config, saved, record, data)
     own = identity.own_splits(record, data, matches, for_training=False)
     return Compared(replace(data, splits={**data.splits, **own}), set(own), record, matches)
 

@@ -5,7 +5,7 @@ end a run.
 """
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -118,8 +118,12 @@ def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
-def shut_down_workers(loader_iterator: Iterator[Any]) -> None:
-    loader_iterator._shutdown_workers()  # type: ignore[attr-defined]
+def shut_down_workers(loader_iterator: Any) -> None:
+    """Meanwhile, torch does not take a worker that is killed for an error."""
+    if getattr(loader_iterator, "_worker_pids_set", False):
+        torch.utils.data._utils.signal_handling._remove_worker_pids(id(loader_iterator))
+        loader_iterator._worker_pids_set = False
+    loader_iterator._shutdown_workers()
 
 
 def be_killed_with_parent() -> None:

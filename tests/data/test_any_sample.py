@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from instep import Mean, Rows, Task, evaluate, fit, load_config
 from instep.data.datasets import from_datasets
 from instep.loading import probes
-from instep.loading.identity.by_position import Positions
+from instep.loading.identity.probed import Positions
 from tests import curve
 from tests.curve import Curve, Regress, train
 
@@ -46,8 +46,8 @@ ODD = {
 def test_any_sample_can_be_recorded_and_known_again(name):
     samples = [(torch.tensor([float(index)]), ODD[name]()) for index in range(3)]
     described = Positions(samples).describe(None)
-    assert Positions(samples).match(described, False) is not None
-    assert Positions(samples[::-1]).match(described, False) is None
+    assert Positions(samples).is_same(described)
+    assert not Positions(samples[::-1]).is_same(described)
 
 
 def test_sparse_matrices_are_told_apart():
@@ -74,26 +74,11 @@ def with_a_lock(_):
     return [(torch.full([9], float(number)), threading.Lock()) for number in range(30)]
 
 
-@pytest.mark.parametrize(
-    ("make", "trained", "new"),
-    [(molecules, 0, 40), (with_files, "cats", "dogs"), (with_edges, 1, 2), (with_a_lock, 0, 1)],
-)
-def test_a_sample_that_is_only_like_a_training_sample_is_scored(make, trained, new):
-    described = Positions(make(trained)).describe(None)
-    assert Positions(make(new)).search(described, None).positions == []
-
-
-def test_a_molecule_that_was_trained_on_is_found():
-    described = Positions(molecules(0)).describe(None)
-    assert Positions(molecules(28)).search(described, None).positions == [0, 1]
-
-
 def test_an_older_record_that_took_a_molecule_for_a_path_still_knows_its_data():
     samples = [(torch.tensor([float(n)]), text) for n, (text, _) in enumerate(molecules(0))]
     old = Positions([(tensor, text.rpartition("/")[2]) for tensor, text in samples]).describe(None)
     del old["version"], old["is_whole"]
-    found = Positions(samples).match(old, False)
-    assert found and not (found.mended or found.is_altered)
+    assert Positions(samples).is_same(old)
 
 
 # ---- PyTorch Geometric

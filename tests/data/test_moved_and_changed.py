@@ -10,7 +10,6 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from instep import Refused, Rows, evaluate, fit, load_config, load_run
-from instep.loading.identity import by_position
 from instep.utils import checkpoint_file
 from tests import ROOT, curve
 from tests.data import photos
@@ -325,7 +324,7 @@ def test_a_search_that_is_cut_short_warns(monkeypatch, capsys):
     torch.save(rows(100, seed=1), "new.pt")
     targets("data.train.path=new.pt")
     assert "not ruled out" not in capsys.readouterr().err
-    monkeypatch.setattr(by_position, "SEARCH_LIMIT", 50)
+    monkeypatch.setattr("instep.extras.changed_data.datasets.SEARCH_LIMIT", 50)
     assert len(targets("data.train.path=new.pt")) == 100
     assert "not ruled out: only its first 50 samples" in capsys.readouterr().err
 

@@ -406,13 +406,14 @@ def test_rows_with_one_prompt_stay_on_one_side_and_so_do_chats_that_go_on():
 
 
 def test_the_record_knows_every_row():
+    comparing = pytest.importorskip("instep.extras.changed_data.comparing")
     rows = sums(1500)
     data, tokenizer = data_of(rows, val_fraction=0.1)
     record, own = identity.record(data), texts_in(data.splits["val"], tokenizer)
 
     def today(rows):
         data = data_of(rows, val_fraction=0.1, trained_on={})[0]
-        return data, identity.compare(record, data)
+        return data, comparing.compare(record, data)
 
     data, matches = today([{"prompt": "new", "completion": "row"}, *rows[::-1]])
     assert matches[0].added == 1 and not matches[0].is_altered
@@ -422,13 +423,15 @@ def test_the_record_knows_every_row():
     assert match.is_altered and match.mended == ["rows.jsonl, line 1235"]
 
     data, matches = today([row | {"completion": "0"} for row in sums(1520)[1400:]])
-    overlap = identity.overlap(record, data, "all", matches, in_place=False)
+    overlap = comparing.overlap_of(record, data, "all", matches, in_place=False)
     in_val = {whole.partition("=")[0] + "=" for whole, _ in own}
     trained = [n for n, row in enumerate(rows[1400:]) if row["prompt"] not in in_val]
     assert overlap.positions == trained and overlap.is_complete
 
 
 def test_a_trained_chat_is_known_again_when_it_is_cut_or_carried_on():
+    comparing = pytest.importorskip("instep.extras.changed_data.comparing")
+
     def chats_of(exchanges):
         asked = (turn("user", row["prompt"]) for row in sums(exchanges + 5))
         return [{"messages": [ask, ANSWER, *[ASK, ANSWER] * exchanges]} for ask in asked]
@@ -436,7 +439,7 @@ def test_a_trained_chat_is_known_again_when_it_is_cut_or_carried_on():
     record = identity.record(data_of(chats_of(1))[0])
     for exchanges, trained in ((0, 5), (2, 6)):
         data = data_of(chats_of(exchanges), trained_on={})[0]
-        overlap = identity.overlap(record, data, "all", identity.compare(record, data), False)
+        overlap = comparing.overlap_of(record, data, "all", comparing.compare(record, data), False)
         assert overlap.positions == list(range(trained))
 
 

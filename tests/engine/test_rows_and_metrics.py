@@ -242,15 +242,18 @@ def test_a_metric_object_that_each_rank_feeds_in_training_is_not_computed(runs, 
 
 class Gathers(Regress):
     def score(self, rows):
-        if dist.is_initialized():
-            dist.all_reduce(torch.ones(1))
+        assert (
+            not dist.is_initialized()
+            and dist.is_initialized is dist.distributed_c10d.is_initialized
+        )
+        dist.all_reduce(torch.ones(1))
         return {}
 
 
 def test_a_collective_in_score_is_named_long_before_the_timeout(start):
     words = [*TRAIN, "--config-dir", CONF, *curve.overrides(task=Gathers)]
     output = start(*words, "trainer.gpus=2", "trainer.timeout=1h").ends(1).output
-    assert "Rank 0 called a collective, all_reduce, while scoring" in output
+    assert "Rank 0, scoring," in output
     assert "dist.all_reduce(torch.ones(1))" in output and output.count("collective") == 1
 
 

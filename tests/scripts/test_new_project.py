@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from scripts.leaving_out import PARTS
+from instep import extras
+from scripts.leaving_out import EXAMPLES, PARTS, without_passages
 from tests import ROOT
 from tests.helpers import scores_on, summary
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = "scripts/new_project.py"
-BARE = ("--without", "gan", "retrieval", "shakespeare", "sft")
 
 
 def run(*words, cwd=".", status=0):
@@ -45,14 +45,14 @@ def test_a_folder_that_is_not_empty_is_refused():
 
 @pytest.mark.parametrize("name", ["z", "a_long_name_for_a_lab"])
 def test_a_fork_passes_ruff_under_a_short_and_a_long_name(name):
-    run(sys.executable, ROOT / SCRIPT, name, "fork")
+    run(sys.executable, ROOT / SCRIPT, name, "fork", *["--minimal"] * (name == "z"))
     run("ruff", "check", ".", cwd="fork")
     run("ruff", "format", "--check", ".", cwd="fork")
 
 
-@pytest.mark.lengthy
+@pytest.mark.thorough
 def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, tmp_path):
-    run(sys.executable, ROOT / SCRIPT, "my_lab", "fork", *BARE)
+    run(sys.executable, ROOT / SCRIPT, "my_lab", "fork", "--minimal")
     assert run("git", "status", "--short", cwd="fork") == ""
     with_old_name = run("git", "grep", "-IlE", "instep|Instep|INSTEP", cwd="fork")
     assert with_old_name.split() == ["LICENSE", "README.md"]
@@ -62,7 +62,7 @@ def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, 
     )
     assert "class TrainStep:" in Path("fork/src/engine/step.py").read_text()
     assert not re.search(
-        r"gan|gpt|retrieval|shakespeare|sft|pretrain|tokens|hf\.|benchmark",
+        r"gan|gpt|retrieval|shakespeare|sft|pretrain|tokens|hf\.|benchmark|extras/\w+/",
         run("git", "ls-files", cwd="fork"),
     )
 
@@ -135,3 +135,56 @@ def test_a_fresh_clone_of_a_fork_merges_later_fixes_and_loses_none():
     assert not [*Path("clone").glob("src/models/mlp.py"), *Path("clone").glob("src/*/gan.py")]
     other = run(sys.executable, ROOT / SCRIPT, "other", "clone", "--update", status=2)
     assert "not made under the name other" in other
+
+
+def test_a_minimal_forks_manual_and_configs_name_nothing_that_it_lacks():
+    run(sys.executable, ROOT / SCRIPT, "lab", "fork", "--minimal")
+    names = [key.partition(".")[2] for key in extras.KEYS if key != "trainer.strategy"]
+    names += [
+        *extras.OPTIONS,
+        "trainer.strategy",
+        "--check",
+        "-m",
+        "compare.py",
+        "soak",
+        "benchmark.py",
+    ]
+    names += [f"experiment={name}" for name in EXAMPLES] + [
+        "data=text",
+        "data=pairs",
+        "data=tokens",
+    ]
+    dead = re.compile(rf"(?<![\w-])({'|'.join(names)})\b(?! ?(the|is|batch))")
+    files = [*Path("fork").rglob("*.md"), *Path("fork/conf").rglob("*.yaml")]
+    texts = {file: file.read_text() for file in files if file != Path("fork/README.md")}
+    assert [(file, found[0]) for file in texts if (found := dead.search(texts[file]))] == []
+    for file, text in texts.items():
+        links = re.findall(r"\]\((?!http)([^)#]+)", text)
+        assert [link for link in links if not (file.parent / link).exists()] == []
+        assert text.count("```") % 2 == 0
+
+
+def test_a_page_that_names_nothing_that_is_gone_stays_as_it_is():
+    for page in [*ROOT.glob("docs/*.md"), *ROOT.glob("src/extras/**/*.md")]:
+        assert without_passages(page.read_text(), re.compile("no such name")) == page.read_text()
+
+
+@pytest.mark.skipif(not {"slices", "muon"} <= set(extras.present()), reason="needs both")
+def test_a_fork_keeps_its_choice_and_can_add_an_extra_later(start):
+    def extras_of_fork():
+        return sorted(path.parent.name for path in Path("fork").glob("src/extras/*/__init__.py"))
+
+    run(sys.executable, ROOT / SCRIPT, "lab", "fork", "--minimal", "--with", "muon")
+    assert "already has" in run(sys.executable, ROOT / SCRIPT, "lab", "fork", "--update")
+    assert extras_of_fork() == ["muon"]
+    train = [
+        sys.executable,
+        "fork/src/train.py",
+        "debug=fast",
+        "trainer.slices=2",
+        "optimizer=muon",
+    ]
+    start(*train).ends(2)
+    run(sys.executable, ROOT / SCRIPT, "lab", "fork", "--update", "--with", "slices")
+    assert extras_of_fork() == ["muon", "slices"] and not Path("fork/src/tasks/gan.py").exists()
+    start(*train).ends()

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from ...engine.data import Data, Split
 from ...loading import context, splitting
-from ...loading.identity.by_name import Files
+from ...loading.identity.listed import Files
 from ...loading.indexed import IndexedSplit
 from ...utils.errors import Refused, did_you_mean, first_few
 from ...utils.logging.console import warn

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...engine.data import Data, Split
 from ...loading import context, splitting
-from ...loading.identity.by_hash import Hashes
-from ...loading.identity.by_position import Positions
+from ...loading.identity.listed import Hashes
+from ...loading.identity.probed import Positions
 from ...loading.identity.source import Source
 from ...loading.indexed import IndexedSplit
 from ...utils.errors import Refused, first_line

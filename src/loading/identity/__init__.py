@@ -1,12 +1,11 @@
 """Knows the data by its samples, and not by where it lies.
 
-A run keeps a `record` of which samples it had in which split. `compare` says how today's data
-relates to it, for a resume and an evaluation alike. docs/data.md has the rules that follow.
+A run keeps a `record` of which samples it had in which split. There is one way to know the data
+again: `compare` asks whether the recorded digests are still the same. What is in doubt is refused.
 """
 
 import zlib
-from collections.abc import Container, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from ...engine.data import LARGE_SET, Data, Split
 from ..indexed import IndexedSplit
 from ..streams import StreamSplit
 from ..tensors import TensorSplit
-from .by_position import Positions, trained_digests
-from .source import MISSING, Match, Origin, Overlap, Source, from_source, packed, unpacked
+from .probed import Positions, trained_digests
+from .source import MISSING, Match, Origin, Source, from_source, packed, unpacked
 
 Record = Mapping[str, Any]
 
@@ -65,12 +64,12 @@ def cut_of(data: Data, name: str) -> int | None:
     )
 
 
-def _positions(entry: Record, name: str) -> np.ndarray | None:
+def positions_of(entry: Record, name: str) -> np.ndarray | None:
     content = entry["splits"][name]
     return None if content is None else unpacked(content)
 
 
-def _counterpart(entry: Record, data: Data) -> Source | None:
+def counterpart(entry: Record, data: Data) -> Source | None:
     """Today's source in the place of a recorded one."""
     names = [name for name in entry["splits"] if name in data.splits]
     if "train" in entry["splits"] and "train" not in names:
@@ -79,16 +78,10 @@ def _counterpart(entry: Record, data: Data) -> Source | None:
     return found.source if found and found.source.kind == entry["kind"] else None
 
 
-def compare(stored: Record, data: Data, in_place: Container[str] = ()) -> list[Match | None]:
-    """For each of the run's sources: how today's data holds it, or None if it does not.
-
-    `in_place` names the splits whose dataset is read from the same paths as in the run.
-    """
-    matches = []
-    for entry in stored["sources"]:
-        source, name = _counterpart(entry, data), next(iter(entry["splits"]))
-        matches.append(source.match(entry["described"], name in in_place) if source else None)
-    return matches
+def compare(stored: Record, data: Data) -> list[Match | None]:
+    """For each of the run's sources: a `Match` if today's data holds it unchanged, or else None."""
+    pairs = [(counterpart(entry, data), entry["described"]) for entry in stored["sources"]]
+    return [Match() if source and source.is_same(then) else None for source, then in pairs]
 
 
 def own_splits(
@@ -97,7 +90,7 @@ def own_splits(
     """The run's own splits, as far as today's data holds their samples."""
     splits = {}
     for entry, match in zip(stored["sources"], matches, strict=True):
-        source = _counterpart(entry, data)
+        source = counterpart(entry, data)
         for name in entry["splits"] if match and source else ():
             assert match and source
             today = origin(data, name) if name in data.splits else None
@@ -105,7 +98,7 @@ def own_splits(
                 continue  # the user has named another dataset for it
             if today and not for_training and "all" not in data.splits and _is_new(today, match):
                 continue  # the user has put other files into test/, say
-            positions = _positions(entry, name)
+            positions = positions_of(entry, name)
             if positions is None and match.added:
                 size = entry["described"]["size"]
                 if size > LARGE_SET and match.moved_to is None:  # too many for an array
@@ -130,49 +123,16 @@ def _is_new(today: Origin, match: Match) -> bool:
     return not np.isin(today.positions, match.moved_to).any()
 
 
-def overlap(
-    stored: Record, data: Data, name: str, matches: list[Match | None], in_place: bool
-) -> Overlap:
-    """The run's training samples in a split that is not the run's own."""
-    entry, found = stored["sources"][0], origin(data, name)
-    if found is None or found.source.kind != entry["kind"]:
-        return Overlap(doubt="this kind of data cannot be compared with the run's")
-    trained = _positions(entry, "train")
-    if found.source is _counterpart(entry, data):
-        match = matches[0]
-    else:
-        match = found.source.match(entry["described"], in_place)
-    if match and found.source.select:  # the same samples, cut in another way or under another key
-        known = np.arange(entry["described"]["size"]) if trained is None else trained
-        result = Overlap((known if match.moved_to is None else match.moved_to[known]).tolist())
-    else:
-        result = found.source.search(entry["described"], trained)
-    if found.positions is not None and result.is_complete:
-        return replace(result, positions=np.intersect1d(result.positions, found.positions).tolist())
-    return result
-
-
 def shared_with_training(stored: Record) -> list[str]:
     """The held-out datasets in which a probe equals a probe of the training samples."""
     first, *others = stored["sources"]
     key = first["described"].get("key")
     if key is None:
         return []
-    known = set(trained_digests(first["described"], _positions(first, "train")))
+    known = set(trained_digests(first["described"], positions_of(first, "train")))
     return [
         name
         for entry in others
         for name in entry["splits"]
         if known & set(entry["described"].get("digests", {}).get(key, ()))
     ]
-
-
-def without(data: Data, name: str, positions: list[int]) -> Split | None:
-    """A split without these samples of its source. None if it cannot be cut, or none is left."""
-    found, size = origin(data, name), data.splits[name].size
-    if found is None or found.source.select is None or size is None:
-        return None
-    own = np.arange(size) if found.positions is None else found.positions
-    left_out = np.isin(own, positions)
-    # With gaps, so that each prediction keeps its index.
-    return None if left_out.all() else found.source.cut(np.where(left_out, MISSING, own))

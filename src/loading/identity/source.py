@@ -26,16 +26,6 @@ class Match:
     doubt: str = ""  # why it may be other data after all
 
 
-@dataclass(frozen=True)
-class Overlap:
-    """What other data has in common with the run's training samples."""
-
-    positions: list[int] = field(default_factory=list)
-    is_complete: bool = True  # or there are more, and we cannot tell which
-    doubt: str = ""  # why overlap is not ruled out
-    is_similar: bool = False  # no sample was found, but it may be the same data, prepared otherwise
-
-
 class Source(ABC):
     kind: str
     select: Select | None = None  # None if no other split can be cut from it
@@ -45,12 +35,8 @@ class Source(ABC):
         """For the run's record. `trained` has the training samples' positions, if not all."""
 
     @abstractmethod
-    def match(self, described: Mapping[str, Any], in_place: bool) -> Match | None:
-        """None if this is other data. `in_place` says that it is read from the same paths."""
-
-    @abstractmethod
-    def search(self, described: Mapping[str, Any], trained: np.ndarray | None) -> Overlap:
-        """Looks here for the training samples of the source that was `described`."""
+    def is_same(self, described: Mapping[str, Any]) -> bool:
+        """Whether the recorded samples are still the same, and in the same places."""
 
     def cut(self, positions: np.ndarray, training: bool = False) -> Split:
         assert self.select is not None
@@ -66,11 +52,6 @@ class Origin:
 def from_source(split: Split, source: Source, positions: np.ndarray | None = None) -> Split:
     split.origin = Origin(source, positions)  # type: ignore[attr-defined]
     return split
-
-
-def few(count: int, of: int) -> bool:
-    """So many samples may be mended or missing, and the data is still the same."""
-    return count <= max(of // 20, min(3, of // 4))
 
 
 def compressed(content: bytes) -> np.ndarray:

@@ -46,7 +46,7 @@ class DataKeys(TypedDict, total=False):
     batch_size: Required[Count]
     eval_batch_size: Required[Free[Count | None]]
     num_workers: Required[Free[Index]]
-    skip_unreadable: Required[Free[Index]]
+    skip_unreadable: Free[Index]
     root: Movable[Any]
     labels: Movable[Any]
     ignore: Movable[Any]

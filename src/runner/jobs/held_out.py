@@ -1,13 +1,12 @@
 """Which samples an evaluation scores. A training sample must never count as held out."""
 
+from ... import extras
 from ...engine.data import Data, Split
-from ...loading import identity
-from ...loading.identity.source import Overlap
 from ...utils.errors import Refused
 from ...utils.logging.console import warn
 from ...utils.metric_names import is_held_out, is_test, is_validation
 from ..config import Config
-from ..stored_data import CUT_KEYS, Compared, Saved, in_place, look, sizes, with_own_splits
+from ..stored_data import CUT_KEYS, Compared, Saved, sizes, with_own_splits
 from .run_data import differences
 
 SOURCE_KEYS = ("_target_", "root", "labels", "train")  # of `data`: they say where it comes from
@@ -36,7 +35,7 @@ def choose(config: Config, saved: Saved) -> tuple[str, Split, list[str]]:
     if wish == "all":
         warn("split=all scores every sample, even if the run has trained on it.")
     elif found.record and not (name == "train" or name in found.own or is_as_in_training):
-        split = _without_trained(config, saved, found, name)
+        split = _new_split(config, saved, found, name)
     others = [each for each in data.splits if is_held_out(each) and each != name]
     # New data has no splits of its own: all of it is held out, so it is a test set.
     return "test" if name == "all" and wish is None else name, split, others
@@ -80,39 +79,18 @@ def _first_present(data: Data, wishes: list[str]) -> str:
     )
 
 
-def _without_trained(config: Config, saved: Saved, found: Compared, name: str) -> Split:
-    data, record = found.data, found.record
-    assert record is not None
-    key = name if config["data"].get(name) else "train"
-    is_in_place = key in in_place(config, saved, of="train")
-    overlap: Overlap = look(
-        config, lambda: identity.overlap(record, data, name, found.matches, is_in_place)
-    )
-    if overlap.is_similar and is_in_place:
+def _new_split(config: Config, saved: Saved, found: Compared, name: str) -> Split:
+    """Samples that are not the run's own may include some that it has trained on."""
+    if judge := extras.for_changed_data():
+        return judge.without_trained(config, saved, found, name)
+    if config["split"] != name or not config["data"].get(name):
+        given = name if config["data"].get(name) else "all"
         raise Refused(
-            "The data has changed since training, and may be the training data in another form. "
-            "Restore it. If it is all new, set split=all."
+            "This is not the run's own data, and may hold its training samples. If it does not, "
+            f"set split={given}. The extra `changed_data` can look for them."
         )
-    if not overlap.positions:
-        if overlap.is_similar or is_in_place:
-            warn(
-                "No training sample was found in this data, so it is scored as new. If it is the "
-                "training data in another form, the scores are too good."
-            )
-        elif overlap.doubt:
-            warn(f"Overlap with the run's training samples is not ruled out: {overlap.doubt}.")
-        return data.splits[name]
-    rest = identity.without(data, name, overlap.positions) if overlap.is_complete else None
-    if rest is None:
-        raise Refused(
-            "This data holds samples that the run has trained on, and no others that can be told "
-            "from them, so its score would be too good. Evaluate the run's own data, new "
-            "samples alone, or split=val. To score every sample anyway, set split=all."
-        )
-    warn(f"{len(overlap.positions):,} samples are left out, because the run has trained on them.")
-    if overlap.doubt:
-        warn(f"Further overlap is not ruled out: {overlap.doubt}.")
-    return rest
+    warn("Overlap with the run's training samples is not ruled out.")
+    return found.data.splits[name]
 
 
 def _choose_without_record(config: Config, saved: Saved, data: Data, new_sets: list[str]) -> str:

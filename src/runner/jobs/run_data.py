@@ -17,7 +17,7 @@ from ...utils.rules import OnResume
 from .. import build, sections
 from ..config import Config
 from ..sections import CPU
-from ..stored_data import Saved, in_place, look, sizes
+from ..stored_data import Saved, look, matches_of, sizes
 from .existing_run import Changes, another_experiment, with_rule
 
 
@@ -54,7 +54,7 @@ def check_ranks_agree(config: Config, data: Data, record: identity.Record | None
         with activity.slow("comparing the ranks' data"):
             plan = sections.single_process_plan(config, CPU)
             matches = peek(lambda: identity.compare(record, data), plan)
-    has_other_samples = any(not m or m.is_altered or m.added or m.missing for m in matches)
+    has_other_samples = not all(matches)
     cuts = {name: identity.cut_of(data, name) for name in data.splits}
     first, *_ = ranks = distributed.all_gather_object((has_other_samples, sizes(data), cuts))
     if differing := [rank for rank, found in enumerate(ranks) if found != first]:
@@ -104,11 +104,13 @@ def to_resume(config: Config, saved: Saved, changes: Changes) -> tuple[Data, Map
 
 def _own_splits(config: Config, saved: Saved, data: Data) -> dict[str, Split]:
     about, record = saved["data"], saved["data"]["samples"]
-    matches = look(config, lambda: identity.compare(record, data, in_place(config, saved)))
+    matches = matches_of(config, saved, record, data)
     for entry, match in zip(record["sources"], matches, strict=True):
         names = ", ".join(entry["splits"])
         if match is None:
-            raise _changed(f"the samples for {names} are other ones, fewer, or in another order.")
+            raise _changed(
+                f"the samples for {names} are other ones, more, fewer, or in another order."
+            )
         if match.is_altered:
             altered = f"the samples for {names} have other values."
             raise _changed(differences(match) if match.mended or match.missing else altered)

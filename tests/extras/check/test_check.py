@@ -27,7 +27,7 @@ def test_the_check_fails_on_an_engine_that_is_wrong(start):
     for name in ("src", "conf"):
         shutil.copytree(ROOT / name, name)
     for file, line, mistake in [
-        ("src/engine/parallel/loss_module.py", "(count * self.unit)", "(20 * self.unit)"),
+        ("src/engine/loss_module.py", "(count * self.unit)", "(20 * self.unit)"),
         ("src/engine/step.py", "self.optimizer_state.load_state_dict(saved)", "pass"),
     ]:
         text = Path(file).read_text()

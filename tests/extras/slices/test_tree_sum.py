@@ -1,18 +1,16 @@
 import math
-from fractions import Fraction
 from functools import reduce
 
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instep import Mean, Plan
+from instep import Plan
 from instep.extras.slices.tree_sum import TreeSum, subtrees
-from instep.utils.metrics import ExactAccumulator
 
 
 def plans(slices, ranks, batch_size=100):
-    return [Plan(0, batch_size, 1, rank=r, world_size=ranks, slices=slices) for r in range(ranks)]
+    return [Plan(0, batch_size, 1, rank=r, world_size=ranks, pieces=slices) for r in range(ranks)]
 
 
 def in_pairs(terms):
@@ -48,19 +46,7 @@ def test_up_to_16_slices_the_traffic_is_within_twice_a_rings():
     """In shards. A ring sends and receives 2 * (ranks - 1); so do we, with one subtree each."""
     for slices in range(2, 17):
         for ranks in range(2, slices + 1):
-            held = [len(subtrees((0, slices), plan.own_slices())) for plan in plans(slices, ranks)]
+            held = [len(subtrees((0, slices), plan.own_pieces())) for plan in plans(slices, ranks)]
             for own in held:
                 sent, received = (own + 1) * (ranks - 1), sum(held) - own + ranks - 1
                 assert max(sent, received) <= 2 * 2 * (ranks - 1), (slices, ranks)
-
-
-@given(st.lists(st.floats(-1e30, 1e30), min_size=1), st.randoms())
-def test_an_exact_sum_does_not_depend_on_the_order_or_on_a_resume(numbers, random):
-    random.shuffle(numbers)
-    sums = ExactAccumulator()
-    for number in numbers:
-        sums.add(1, {"x": Mean(number, 1)})
-        if random.random() < 0.3:
-            saved, sums = sums.all_gather_sums(), ExactAccumulator()
-            sums.restore(saved)
-    assert sums.all_reduce() == {"x": float(sum(map(Fraction, numbers))) / len(numbers)}

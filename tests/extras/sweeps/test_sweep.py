@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from instep import load_run
+from instep.extras.sweeps.trials import TrialConfigs
 from instep.runner.config import checks
 from instep.runner.config.composing import Composer, parse
 from tests import ROOT, kit
@@ -168,9 +169,10 @@ def test_trials_that_share_a_base_are_what_hydra_composes_for_each(monkeypatch):
         ["model=mlp", "logger.name=${hydra:runtime.output_dir}", "optimizer={lr:0.5}"],
         ["+early_stop=loss", "early_stop.patience=9", "callbacks=[histograms]"],
     ]
+    configs = TrialConfigs(composer, sweep)
     for number, words in enumerate(trials):
-        ours = checks.checked(composer.for_trial(parse(words), number, sweep))
-        whole = composer.for_job(Composer().with_hydra(parse(words)), number, sweep)
+        ours = checks.checked(configs.compose(parse(words), number))
+        whole = composer.for_job(Composer().with_hydra(parse(words)), number)
         assert ours == checks.checked(whole)
 
 
