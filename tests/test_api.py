@@ -80,6 +80,7 @@ def test_a_ranks_failure_arrives_as_an_exception(inject):
         fit_tiny("run", "trainer.gpus=2")
 
 
+@pytest.mark.thorough
 def test_an_interrupt_stops_the_ranks_and_reaches_the_caller(start):
     code = f"""
 import tests, signal

@@ -9,6 +9,8 @@ from tests.conformance.plain_loop import plain_loop
 from tests.conformance.table import CASES
 from tests.helpers import assert_same_run
 
+pytestmark = pytest.mark.thorough
+
 
 def model(case):
     return CASES[case].new_model()

@@ -248,6 +248,7 @@ CALLS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["whole", "uneven"])
 def test_a_stream_finishes_and_evaluation_counts_every_sample(on_ranks, name):
     result = summary(on_ranks("streams", 3, CALLS) / name)

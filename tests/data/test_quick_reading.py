@@ -20,6 +20,8 @@ from instep.runner.config import hydra_private
 from tests import kit
 from tests.helpers import assert_same_run, fit_tiny, read_notes
 
+pytestmark = pytest.mark.thorough
+
 SIZE, BATCH, STEPS = 200, 20, 12
 
 

@@ -108,6 +108,7 @@ def runs(on_ranks):
     return on_ranks("sharding", 2, RIGHT | {name: call for name, (call, _) in WRONG.items()})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", RIGHT)
 def test_the_right_setting_counts_every_sample_once(runs, name):
     assert curve.error_of(runs, name) is None

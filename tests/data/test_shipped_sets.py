@@ -17,6 +17,8 @@ from instep.data import fashion_mnist
 from tests import ROOT
 from tests.helpers import contents
 
+pytestmark = pytest.mark.thorough
+
 
 def test_the_sample_is_small_and_has_prime_splits():
     assert sum(path.stat().st_size for path in fashion_mnist.SAMPLE.iterdir()) < 2_000_000

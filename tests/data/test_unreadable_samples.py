@@ -63,6 +63,7 @@ def runs(on_ranks):
     return on_ranks("unreadable", 3, calls)
 
 
+@pytest.mark.thorough
 def test_an_unreadable_sample_is_left_out_and_counts_once(runs):
     train("trainer.max_steps=24", data=Absent)
     torch.testing.assert_close(weights(runs / "corrupt"), weights("run"))
@@ -76,6 +77,7 @@ def test_an_unreadable_sample_is_left_out_and_counts_once(runs):
     assert "data.skip_unreadable allows 3" in curve.error_of(runs, "too_many")
 
 
+@pytest.mark.thorough
 def test_a_rank_without_samples_cannot_gather_and_says_so(start):
     words = curve.overrides("trainer.timeout=1h", "trainer.gpus=3", task=Gathers, data=MostlyThere)
     output = start(*TRAIN, "--config-dir", CONF, *words).ends(1).output

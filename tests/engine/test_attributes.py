@@ -232,6 +232,7 @@ def runs(on_ranks):
     return on_ranks("attributes", 3, calls)
 
 
+@pytest.mark.thorough
 def test_each_rank_resumes_with_its_own_attributes(runs):
     assert curve.error_of(runs, "resumed") is None
     assert len(set(map(repr, checkpoint(runs / "left")["attributes"]["ranks"]))) == 3
@@ -254,6 +255,7 @@ def test_one_process_gives_the_score_that_three_ranks_with_their_own_attributes_
     assert logged == pytest.approx(expected.item(), rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_other_numbers_of_ranks_go_on_with_those_of_rank_0(runs, capsys):
     branch = [f"resume={runs / 'left/checkpoints/last.pt'}", "trainer.gpus=1"]
     train(PROBE, *branch, task=Curriculum)
@@ -305,6 +307,7 @@ class Untidy(Regress):
         return super().loss((batch[0] * (1 + self.calls / 8), batch[1]))
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_files_locks_activations_and_tables_neither_fail_a_run_nor_bloat_it(capsys, extra=()):
     assert_resumes_exactly("checkpoint.every=3", *extra, task=Untidy)

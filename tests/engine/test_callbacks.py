@@ -96,6 +96,7 @@ def test_a_callback_runs_when_it_is_due_and_changes_nothing_else(inject, unbroke
     assert run.metrics == plain.metrics
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("what", "step"),
     [
@@ -168,6 +169,7 @@ def test_a_signal_to_one_rank_in_a_callback_resumes_exactly(runs):
     assert_same_run(runs / "stopped", runs / "probed")
 
 
+@pytest.mark.thorough
 def test_a_callback_that_changes_weights_leaves_all_ranks_with_rank_0s(runs):
     notes = read_notes(runs / "pruned-notes", "weights")
     assert len(notes) == 3 * 60 and len({(note["step"], note["total"]) for note in notes}) == 60

@@ -19,7 +19,7 @@ from tests.helpers import (
     read_notes,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 MORE = [
     "+data.val_ood={_target_:tests.kit.Points,size:37,seed:3}",

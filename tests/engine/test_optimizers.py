@@ -139,6 +139,7 @@ def logged_rates(folder):
     return [line["train/lr"] for line in load_run(folder).history]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_a_scheduler_gives_torchs_own_rates_across_a_resume(name, capsys):
     arguments, objects = SCHEDULERS[name]

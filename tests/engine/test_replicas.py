@@ -12,7 +12,7 @@ from tests import curve, kit
 from tests.curve import Regress, train, weights
 from tests.helpers import CONF, TRAIN, assert_same_run, checkpoint, read_notes, summary
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 
 class Reports(Regress):

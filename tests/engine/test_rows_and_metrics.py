@@ -14,7 +14,7 @@ from tests import curve
 from tests.curve import Curve, Regress, train
 from tests.helpers import CONF, EVAL, TRAIN, checkpoint, summary
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 VAL = Curve(23, seed=1)
 

@@ -114,6 +114,7 @@ def follow(guide):
     return [name for name, language, _ in blocks if language == "diff"]
 
 
+@pytest.mark.thorough
 def test_the_tutorial_works(start, checkout):
     """Each run is cut to one epoch. Other tests kill runs and submit them."""
     guide = ROOT / "docs/tutorial.md"
@@ -128,6 +129,7 @@ def test_the_tutorial_works(start, checkout):
     assert header in guide.read_text()
 
 
+@pytest.mark.thorough
 def test_the_recipes_for_your_own_code_work(start, checkout):
     guide = ROOT / "docs/extending.md"
     assert follow(guide) == [], "it needs no edit to the engine"
@@ -194,6 +196,7 @@ def test_the_three_edits_of_the_tour_work(start, checkout):
     assert load_run("runs/old").config.trainer.clip_value is None
 
 
+@pytest.mark.thorough
 def test_the_recipes_for_ordinary_pytorch_work(start, checkout):
     guide = ROOT / "docs/plain-pytorch.md"
     follow(guide)

@@ -30,7 +30,10 @@ def test_a_stored_run_of_format_1_opens_and_resumes(capsys):
     run = fit(load_config(["resume=run", "trainer.max_time=null"]))
     assert run.metrics["test/loss"] == pytest.approx(expected["test/loss"], rel=1e-3)
     assert [line["step"] for line in run.history] == expected["steps"]
-    assert capsys.readouterr().err.splitlines()[1:] == ["  trainer.max_time: 0.001s -> null"]
+    changes = capsys.readouterr().err.splitlines()[1:]  # a project may lack the run's extra
+    assert [line for line in changes if "-> false" not in line] == [
+        "  trainer.max_time: 0.001s -> null"
+    ]
 
 
 def test_a_stored_run_of_format_1_takes_the_keys_that_came_later():

@@ -14,6 +14,7 @@ from tests.helpers import checkpoint, scores_on
 from tests.tasks.examples import assert_resumes_and_evaluates, on_three_ranks
 
 
+@pytest.mark.thorough
 def test_ema_and_augmentation_on_three_ranks(on_ranks):
     from sklearn import metrics
 

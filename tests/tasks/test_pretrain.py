@@ -384,6 +384,7 @@ def test_pretraining_has_the_router_loss_too():
     assert task.flops_per_token is None
 
 
+@pytest.mark.thorough
 @pytest.mark.xdist_group("language")
 def test_the_script_goes_on_after_a_kill(start, make):
     language.write_lines("in.jsonl", [{"text": row["prompt"] * 9} for row in language.rows(6000)])

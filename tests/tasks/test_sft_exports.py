@@ -134,6 +134,7 @@ def test_a_resumed_run_exports_the_same(kind):
         tune(kind, "trainer.max_steps=8")
 
 
+@pytest.mark.thorough
 def test_gemma_3_trains_and_is_exported_on_two_ranks_and_under_fsdp(on_ranks, once):
     def fill(home):
         language.make_base(home / "base", "Gemma3")
@@ -146,6 +147,7 @@ def test_gemma_3_trains_and_is_exported_on_two_ranks_and_under_fsdp(on_ranks, on
         assert_export_is_what_was_scored(load_run(runs / name), CHATS)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [[], [FULL]])
 def test_a_second_stage_goes_on_from_the_first(kind):
     language.make_base("base")

@@ -110,6 +110,7 @@ def as_logged(lines):
     ]
 
 
+@pytest.mark.thorough
 def test_without_a_key_two_ranks_record_one_offline_run(tiny):
     output = (
         tiny("trainer.gpus=2", "logger=wandb", f"task._target_={__name__}.Showing").ends().output
@@ -143,6 +144,7 @@ def server(monkeypatch):
     server.vanish()
 
 
+@pytest.mark.thorough
 def test_online_a_resume_keeps_the_id_and_drops_no_point(tiny, server):
     labels = ["logger.project=mine", "logger.entity=lab", "logger.tags=[a,b]", "logger.group=g"]
     settings = [

@@ -46,6 +46,7 @@ def test_a_signal_makes_all_ranks_save_the_same_step(tiny, number, target):
     assert run.output.count("Resume with:") == 1 and "Error" not in run.output
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ctrl_c_saves_and_prints_a_command_that_resumes(tiny, start, unbroken, ranks):
     folder = "my run, $x (é)"
@@ -67,6 +68,7 @@ def test_a_second_ctrl_c_ends_at_once(tiny, ranks):
     assert summary("run")["status"] == "interrupted" and checkpoint("run")["step"] == 14
 
 
+@pytest.mark.thorough
 def test_a_stop_cuts_a_validation_short_and_the_resumed_run_makes_up_for_it(tiny, unbroken):
     run = tiny("trainer.gpus=2", fault={"what": "dawdle in validation", "step": 20, "seconds": 2})
     os.kill(
@@ -79,6 +81,7 @@ def test_a_stop_cuts_a_validation_short_and_the_resumed_run_makes_up_for_it(tiny
     assert_same_run("run", unbroken(2))
 
 
+@pytest.mark.thorough
 def test_a_killed_launcher_leaves_no_process(tiny):
     run = tiny("trainer.gpus=2", "data.num_workers=1", "logger=wandb", fault=DAWDLE)
     run.wait_for_note("dawdling", 2)

@@ -13,7 +13,7 @@ from tests.curve import Regress, train
 from tests.helpers import CONF, TRAIN
 from tests.utils.test_logging import KEY, offline_records, values
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 log = logging.getLogger(__name__)
 

@@ -23,6 +23,7 @@ def test_the_check_passes_and_leaves_nothing(start):
     assert not Path("runs").exists()
 
 
+@pytest.mark.thorough
 def test_the_check_fails_on_an_engine_that_is_wrong(start):
     for name in ("src", "conf"):
         shutil.copytree(ROOT / name, name)

@@ -134,6 +134,7 @@ def with_habit(habit):
     return ["model=mlp", "task=scripted", task, f"+task.habit={habit}"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("habit", READS)
 def test_the_trace_sees_a_wait_for_the_device(traced, habit):
     assert all(trace.waits for trace in traced(*with_habit(habit)))

@@ -26,7 +26,7 @@ from tests.helpers import (
     summary,
 )
 
-pytestmark = pytest.mark.xdist_group("fsdp-checkpoints")
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("fsdp-checkpoints")]
 
 # Dropout, BatchNorm, augmentation and AdamW. It saves at steps 7, 10, 14, 20, 21 and 24.
 SETTINGS = [FSDP, "trainer.max_steps=24"]

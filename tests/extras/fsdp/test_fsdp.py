@@ -159,6 +159,7 @@ def test_two_copies_of_two_shards_match_a_plain_loop_and_cannot_drift_apart(on_r
     assert "copies of the model have drifted apart" in curve.error_of(runs, "drifts")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LIKE_DDP)
 def test_a_run_gives_ddps_weights_and_metrics(runs, name):
     assert curve.error_of(runs, name) is None and curve.error_of(runs, f"{name}-ddp") is None
@@ -173,12 +174,14 @@ def test_a_run_gives_ddps_weights_and_metrics(runs, name):
     assert ours.metrics == pytest.approx(theirs.metrics, abs=10 * tolerance)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", RESUMED)
 def test_other_peoples_code_gives_its_plain_loops_result_and_resumes_exactly(runs, name):
     conformance.test_a_run_gives_the_plain_loops_result(runs, name)
     conformance.test_a_resumed_run_is_the_unbroken_one(runs, name)
 
 
+@pytest.mark.thorough
 def test_the_cases_are_what_they_claim(runs):
     for name, kind in (("generates", "Parameter"), ("too_large", "_Absent")):
         assert {note["kind"] for note in read_notes(runs / f"{name}-notes", "kind")} == {kind}
@@ -195,11 +198,13 @@ def test_only_rank_0_builds_the_weights_and_then_no_rank_holds_any_whole(on_thre
     assert len(held) == 6 and all(note["share"] < 0.45 and not note["whole"] for note in held)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", FAILURES)
 def test_what_fsdp_would_get_wrong_fails_by_name(runs, how):
     assert re.search(FAILURES[how], curve.error_of(runs, how))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", LOST_WRITES)
 def test_a_change_that_would_not_reach_the_shard_is_named(runs, how):
     error = curve.error_of(runs, how)
@@ -212,6 +217,7 @@ def test_ranks_that_use_other_weights_of_the_same_size_are_named(on_three):
     assert "no gradient for model.experts.0.weight" in error
 
 
+@pytest.mark.thorough
 def test_a_rank_that_starts_to_skip_a_block_later_is_named_at_once(tiny):
     words = deep("+task.how=one skips", "+task.step=4", task=sharded.Misbehaves)
     output = tiny(*words[1:], "trainer.gpus=2").ends(1).output

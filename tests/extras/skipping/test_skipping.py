@@ -177,6 +177,7 @@ def runs(on_ranks):
     return on_ranks("skipping", 3, calls | {"before": poisoned("trainer.max_steps=2")})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", ["input", "loss", "gradient"])
 def test_all_ranks_skip_a_step_that_is_bad_on_one(runs, how):
     assert curve.error_of(runs, how) is None

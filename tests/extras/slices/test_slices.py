@@ -243,6 +243,7 @@ def test_the_cases_are_what_they_claim_and_without_the_key_the_ranks_differ(on_r
     assert all(summary(folder)["weights_hash"] in table for folder in controls)
 
 
+@pytest.mark.thorough
 def test_the_number_of_ranks_may_change_at_every_resume(tiny):
     settings = ["trainer.slices=5", "trainer.clip_norm=0.3", "trainer.max_steps=12"]
     whole = fit_tiny("whole", *settings)
@@ -386,6 +387,7 @@ def test_a_collective_of_the_tasks_own_is_refused(start):
     assert "own collective" in start(*TRAIN, *words).ends(2).output
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_an_evaluation_may_have_more_ranks_than_slices_and_is_exact():
     run = fit_tiny("run", "trainer.slices=1", "trainer.max_steps=3", "data.eval_batch_size=3")

@@ -75,6 +75,7 @@ def test_every_combination_gets_its_ranks_folder_and_wandb_run(start, unbroken):
     assert Image.open("compare.png").width > 500
 
 
+@pytest.mark.thorough
 def test_a_failed_trial_ctrl_c_and_the_same_command_again(start, unbroken):
     words = [
         *TRAIN,
@@ -141,6 +142,7 @@ def test_a_comparison_that_is_too_wide_is_turned_on_its_side():
     assert [turned[0].split(), turned[2].split()] == [["run", "a", "b"], ["seed", "0", "1"]]
 
 
+@pytest.mark.thorough
 def test_compare_reads_live_and_killed_runs(start, tiny):
     fit_tiny("done", "optimizer.lr=0.01")
     live = tiny(fault={"what": "sleep", "step": 15})

@@ -12,12 +12,14 @@ from tests import ROOT
 from tests.engine.test_held_out_sets import (
     MORE,
     NONE,
-    pytestmark,  # noqa: F401
+    pytestmark,
 )
 from tests.helpers import TINY, TRAIN, assert_same_run, contents, fit_tiny, needs, summary
 from tests.released.test_stored import STORED
 from tests.runner.config.test_hydra_conventions import SHORT, experiment, steps_in, writes_to
 from tests.runner.jobs.test_kept_code import assert_only_the_first_version_ran, write_own_task
+
+pytestmark = pytest.mark.thorough
 
 
 def test_a_sweep_and_compare_work_with_no_held_out_set_at_all(start):

@@ -38,6 +38,7 @@ def files_with(secrets, folder):
     return [name for name, text in found.items() if any(s.encode() in text for s in secrets)]
 
 
+@pytest.mark.thorough
 def test_a_command_stores_no_secret_and_a_resume_reads_them_again(start):
     for name in ("src", "conf", "slurm"):
         shutil.copytree(ROOT / name, name, ignore=shutil.ignore_patterns("__pycache__"))

@@ -7,6 +7,8 @@ import pytest
 
 from tests.helpers import EVAL, LOCAL, TINY, TORCHRUN, TRAIN, summary
 
+pytestmark = pytest.mark.thorough
+
 # At step 17, it edits itself and its config, and fails once.
 EDITS_ITSELF = """
 from pathlib import Path

@@ -57,6 +57,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_samples(tiny, unbroken, ranks
     assert steps == sorted(set(steps))
 
 
+@pytest.mark.thorough
 def test_another_number_of_ranks_keeps_the_state_and_the_order(inject, capfd):
     notes = inject()
     fit_tiny("unbroken", "model.plain=true")

@@ -4,7 +4,11 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import TINY, TRAIN, assert_same_run
+
+pytestmark = pytest.mark.thorough
 
 MODULE = """
 import os

@@ -17,6 +17,8 @@ import pytest
 from tests import ROOT, kit
 from tests.helpers import TINY, TRAIN, assert_same_run, read_terminal, summary
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.lengthy
 def test_eight_ranks_train_on_real_images_and_stop_early_together(start):

@@ -5,6 +5,8 @@ import pytest
 
 from tests.helpers import assert_same_run, summary
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.lengthy), 2])
 def test_a_run_that_dies_and_then_hangs_ends_with_the_same_bits(tiny, unbroken, ranks):

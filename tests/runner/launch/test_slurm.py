@@ -111,6 +111,7 @@ def test_before_the_time_limit_the_job_saves_requeues_and_ends_with_the_same_bit
     assert ids == [json.loads((folder / "run.json").read_text())["id"]] * 2
 
 
+@pytest.mark.thorough
 def test_a_requeued_job_runs_the_code_of_its_first_start(inject):
     notes = inject(**DAWDLE)
     Path("edited").touch()  # so the task does not fail
@@ -126,6 +127,7 @@ def test_a_requeued_job_runs_the_code_of_its_first_start(inject):
     assert list(Path().glob(".slurm-*")) == []
 
 
+@pytest.mark.thorough
 def test_a_submitted_job_gets_its_secrets_and_its_folder_holds_none(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", secrets.EXPORTED)
     script = Path("slurm/multinode.sh")
@@ -138,6 +140,7 @@ def test_a_submitted_job_gets_its_secrets_and_its_folder_holds_none(monkeypatch)
     assert secrets.files_with([secrets.TYPED, secrets.EXPORTED, secrets.IN_SCRIPT], "run") == []
 
 
+@pytest.mark.thorough
 def test_a_preempted_job_saves_and_comes_back(inject, unbroken):
     notes = inject(**DAWDLE)
     job = sbatch(*TWO_NODES, "run_dir=run")
@@ -150,6 +153,7 @@ def test_a_preempted_job_saves_and_comes_back(inject, unbroken):
     assert_same_run("run", unbroken(2))
 
 
+@pytest.mark.thorough
 def test_scancel_saves_and_does_not_requeue(inject):
     notes = inject(**DAWDLE)
     job = sbatch(
@@ -164,6 +168,7 @@ def test_scancel_saves_and_does_not_requeue(inject):
     assert "Resume with: sbatch --nodes=1" in logs()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("what", ["raise", "kill"])
 def test_a_crash_or_a_dead_node_fails_the_job_promptly_and_does_not_requeue(inject, what):
     notes = inject(what=what, rank=1, step=15)
@@ -227,11 +232,13 @@ def test_the_script_starts_a_task_for_each_gpu_that_was_asked_for():
         assert tasks_of(jobs[flags]) == [(rank, tasks, gpus) for rank in range(tasks)], flags
 
 
+@pytest.mark.thorough
 def test_a_job_with_too_few_cpus_is_refused_with_the_flags_that_help():
     job = sbatch("--mincpus=1", "--hint=nomultithread", "slurm/multinode.sh")
     assert ended(job)["ExitCode"] == "2:0" and "--ntasks-per-node=8 --cpus-per-task=4" in logs()
 
 
+@pytest.mark.thorough
 def test_from_an_interactive_shell_jobs_have_ranks_and_a_plain_command_has_none():
     Path("src/train.py").write_text(TELL)
     Path("own.sh").write_text("#!/bin/sh\npython src/train.py > alone\nsrun python src/train.py")
@@ -264,6 +271,7 @@ def private_nodes(monkeypatch):
     monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
 
 
+@pytest.mark.thorough
 def test_the_address_is_found_without_scontrol_and_an_exported_one_is_kept_if_it_can_work(
     private_nodes, monkeypatch
 ):
@@ -302,6 +310,7 @@ def submit(start, *words):
     return done
 
 
+@pytest.mark.thorough
 def test_a_submitted_job_runs_its_snapshot_with_the_sites_options(
     start, inject, unbroken, monkeypatch
 ):
@@ -345,6 +354,7 @@ def test_a_bad_submission_is_refused_on_the_login_node(override, named):
     assert not Path("runs").exists() and not ask("squeue", "--noheader")
 
 
+@pytest.mark.thorough
 def test_the_readmes_cluster_commands_work():
     for words in filter(needs_slurm, commands(ROOT / "README.md")):
         small = ["debug=fast", "trainer.device=cpu", "trainer.gpus=1"]

@@ -11,6 +11,8 @@ from instep import Callback, Plan
 from tests import kit
 from tests.helpers import assert_same_run, checkpoint, fit_tiny, summary, wait_for
 
+pytestmark = pytest.mark.thorough
+
 
 def stop(run, ranks=1):
     run.wait_for_note("fault", ranks)

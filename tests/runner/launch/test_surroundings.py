@@ -25,6 +25,8 @@ from tests.helpers import (
     wait_for,
 )
 
+pytestmark = pytest.mark.thorough
+
 DAWDLE = {"what": "dawdle", "step": 15}
 
 

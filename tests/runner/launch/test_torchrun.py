@@ -20,6 +20,8 @@ from tests.helpers import (
     summary,
 )
 
+pytestmark = pytest.mark.thorough
+
 SCRIPT = ROOT / "scripts" / "torchrun.sh"
 
 

@@ -27,6 +27,7 @@ def test_a_ranks_exception_is_shown_once_with_the_users_frames(tiny):
     assert "loop.py" in Path("run/error.txt").read_text()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_killed_rank_is_named_and_ends_all(tiny, rank):
     fault = {"what": "kill", "rank": rank, "step": 12}
@@ -38,6 +39,7 @@ def test_a_killed_rank_is_named_and_ends_all(tiny, rank):
     assert summary("run")["status"] == "failed" and f"Rank {rank} " in summary("run")["reason"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("what", "rank", "stack"),
     [
@@ -58,6 +60,7 @@ def test_a_stuck_rank_is_named_with_its_stack(tiny, what, rank, stack):
     assert stack in run.output and "did not arrive" in summary("run")["reason"]
 
 
+@pytest.mark.thorough
 def test_a_collective_on_one_rank_only_is_explained(tiny):
     fault = {"what": "stray collective", "rank": 1, "step": 13}
     output = tiny("trainer.gpus=2", "trainer.timeout=3s", fault=fault).ends(1).output
@@ -92,6 +95,7 @@ class NeverExits(kit.Scripted):
         threading.Thread(target=kit.sleep_for_ever).start()
 
 
+@pytest.mark.thorough
 def test_ranks_that_cannot_exit_are_ended_and_the_run_counts(tiny):
     tiny("trainer.gpus=2", "trainer.timeout=4s", f"task._target_={__name__}.NeverExits").ends(0, 90)
     assert summary("run")["status"] == "finished"

@@ -94,6 +94,7 @@ def test_a_folder_that_has_shrunk_much_is_scored_but_not_resumed(splits):
     assert contents("run") == before and scored() == splits["test"][1:]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("extension", ["bmp", "png"])
 def test_a_resized_copy_is_known_by_its_looks(splits, extension):
     for file in Path("photos").glob("*/*"):
@@ -105,6 +106,7 @@ def test_a_resized_copy_is_known_by_its_looks(splits, extension):
         resume("data.root=large")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("each", [30, 12, 2])
 def test_other_files_with_the_same_names_are_all_scored_and_not_resumed(splits, each):
     photos.make("other", each, seed=1)
@@ -165,6 +167,7 @@ def test_a_table_that_moves_training_files_into_test_changes_no_score(splits):
     assert scored("data.labels=labels.csv") == splits["test"]
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_alone_knows_its_samples_on_several_ranks(splits, start):
     shutil.copy("run/checkpoints/best.pt", "model.pt")
     photos.make("photos", each=3, seed=1, first=100)
@@ -231,6 +234,7 @@ def targets(*overrides):
     return [float(row["target"]) for row in evaluate("run", overrides).predictions]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("noise", ["null", "global", "own"])
 def test_a_moved_dataset_keeps_its_splits_and_its_run(noise):
     on_rows(noise=noise)
@@ -252,6 +256,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("noise", ["null", "global", "own"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_rows_that_have_moved_are_not_resumed_and_never_scored_if_trained_on(change, noise):
@@ -303,6 +308,7 @@ def test_other_rounding_is_the_same_data_and_another_scale_the_same_samples():
         resume("trainer.max_steps=16")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("key", ["train", "val", "test"])
 @pytest.mark.parametrize("own_sets", [(), ("val",), ("val", "test")])
 def test_new_data_is_scored_whole_and_old_data_never_in_its_place(key, own_sets):
