@@ -23,6 +23,6 @@ hydra:
       Examples:
         python src/eval.py ckpt=runs/NAME
         python src/eval.py ckpt=runs/NAME/checkpoints/last.pt split=val trainer.gpus=2
-        python src/eval.py ckpt=runs/NAME data=image_folder data.root=new_photos run_dir=out
+        python src/eval.py ckpt=runs/NAME data=image_folder data.root=new_photos split=all
 
       If the checkpoint's config names code that is not yours, it is refused without trust=true.

@@ -51,6 +51,7 @@ with open(f"result-{{os.environ.get('RANK', 0)}}.json", "w") as file:
     ],
     ids=["python", "torchrun"],
 )
+@pytest.mark.thorough
 def test_test_fit_test_fit_in_a_script_with_no_main_guard(start, unbroken, launcher):
     earlier = fit_tiny("earlier")
     Path("script.py").write_text(SCRIPT)

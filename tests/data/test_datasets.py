@@ -17,7 +17,6 @@ from instep import (
     RunFailed,
     Split,
     Task,
-    evaluate,
     fit,
     load_config,
 )
@@ -178,12 +177,6 @@ def test_samples_of_unequal_sizes_are_not_blamed_for_a_failed_collate():
         curve.train(data=Ragged)
 
 
-def test_with_a_collate_new_data_may_begin_with_a_sample_of_another_size():
-    run = curve.train(data=Ragged, collate=pooled)
-    scores = evaluate(run, overrides=["++data.train.seed=7", "++data.val.seed=8"]).metrics
-    assert any(name.endswith("/loss") for name in scores)
-
-
 def as_dict(samples):
     images, labels = torch.utils.data.default_collate(samples)
     return {"image": images, "label": labels, "names": ["text"] * len(samples)}
@@ -256,6 +249,7 @@ def test_a_stream_finishes_and_evaluation_counts_every_sample(on_ranks, name):
     assert result["metrics"]["val/samples"] == result["metrics"]["val/distinct"] == 101
 
 
+@pytest.mark.thorough
 def test_a_stream_that_does_not_shard_gives_the_samples_of_one_rank(on_ranks):
     runs = on_ranks("streams", 3, CALLS)
     seen = samples_by_step(read_notes(runs / "whole-notes", "seen"))

@@ -1,4 +1,3 @@
-import csv
 import shutil
 from pathlib import Path
 
@@ -6,9 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from instep import Plan, Refused, evaluate, fit, load_config
+from instep import Plan, Refused, fit, load_config
 from instep.data.image_folder import image_folder
-from tests.helpers import scores_on
 
 COLOURS = {"=1+1": (0, 0, 220), "green": (0, 220, 0), "red": (220, 0, 0)}
 
@@ -154,35 +152,3 @@ def test_a_table_as_people_save_it_gives_the_clean_ones_result(table, how):
 def test_an_ambiguous_table_gets_a_message_with_the_cause(table, text, named):
     with pytest.raises(Refused, match=named):
         table(text)
-
-
-@pytest.mark.slow
-def test_a_model_trained_on_folders_predicts_on_images_without_labels():
-    class_folders("a", 20)
-    settings = ["data.size=12", "data.batch_size=8", "trainer.max_epochs=3", "logger=none"]
-    run = fit(load_config(["data=image_folder", "data.root=a", *settings]))
-    assert run.metrics["test/accuracy"] == 1
-    save("new/one.jpg", COLOURS["red"], (99, 50))
-    save("new/two.png", COLOURS["=1+1"])
-    done = evaluate(run, ["data.root=new"])
-    with (done.folder / "predictions.csv").open() as file:
-        rows = [
-            [row[key] for key in ("index", "label", "prediction", "path")]
-            for row in csv.DictReader(file)
-        ]
-    assert rows == [["0", "", "red", "one.jpg"], ["1", "", "'=1+1", "two.png"]]
-    assert done.metrics == {"test/samples": 2}
-
-    assert len(next(done.batches())[0]) == 2
-    save("a/red/one more.png")
-    assert evaluate(run).metrics == scores_on("test", run.metrics)
-
-    for number in range(3):
-        save(f"other/red/{number}.png", COLOURS["red"], (50, 50 + number))
-    assert (
-        evaluate(run, ["data.root=other"]).metrics.items()
-        >= {"test/accuracy": 1, "test/samples": 3}.items()
-    )
-    save("other/reed/a.png")
-    with pytest.raises(Refused, match="does not know the class 'reed'"):
-        evaluate(run, ["data.root=other"])

@@ -12,7 +12,7 @@ from instep import Refused
 from tests import curve, kit
 from tests.helpers import summary
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 SAMPLES = curve.Curve(50)
 
@@ -108,7 +108,6 @@ def runs(on_ranks):
     return on_ranks("sharding", 2, RIGHT | {name: call for name, (call, _) in WRONG.items()})
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", RIGHT)
 def test_the_right_setting_counts_every_sample_once(runs, name):
     assert curve.error_of(runs, name) is None

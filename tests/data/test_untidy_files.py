@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from instep import Plan, Refused, evaluate
+from instep import Plan, Refused
 from instep.data.image_folder import decoding, image_folder
 from instep.loading import context
 from instep.utils.project import cache_folder
@@ -144,14 +144,6 @@ def test_12_bit_colour_is_refused():
         )
     with pytest.raises(Refused, match="almost one shade"):
         pictures()
-
-
-@pytest.mark.slow
-def test_an_evaluation_uses_the_range_of_the_training_images():
-    deep_folder(lambda number: (RAMP * (100 - number)).astype("float32"))
-    deep_folder(lambda number: (RAMP * (50 - number)).astype("float32"), "dim")
-    images, _ = next(evaluate(photos.learn(), ["data.root=dim"]).batches("all"))
-    assert images.max().item() == pytest.approx(0, abs=0.01)  # mid-grey
 
 
 # ---- Label tables

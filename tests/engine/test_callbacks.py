@@ -19,7 +19,7 @@ from instep import (
 from tests import kit
 from tests.helpers import CONF, assert_same_run, checkpoint, fit_tiny, read_notes
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 
 class Probe(Callback):
@@ -96,7 +96,6 @@ def test_a_callback_runs_when_it_is_due_and_changes_nothing_else(inject, unbroke
     assert run.metrics == plain.metrics
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("what", "step"),
     [
@@ -169,7 +168,6 @@ def test_a_signal_to_one_rank_in_a_callback_resumes_exactly(runs):
     assert_same_run(runs / "stopped", runs / "probed")
 
 
-@pytest.mark.thorough
 def test_a_callback_that_changes_weights_leaves_all_ranks_with_rank_0s(runs):
     notes = read_notes(runs / "pruned-notes", "weights")
     assert len(notes) == 3 * 60 and len({(note["step"], note["total"]) for note in notes}) == 60

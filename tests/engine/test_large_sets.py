@@ -15,6 +15,8 @@ from instep.utils.permutation import permuted
 from tests import curve, kit
 from tests.helpers import checkpoint, read_notes
 
+pytestmark = pytest.mark.thorough
+
 
 @given(st.integers(1, 3000), st.integers(0, 99))
 def test_every_index_comes_once(size, key):

@@ -14,7 +14,7 @@ from tests.conformance import table
 from tests.curve import Regress, assert_resumes_exactly, train, weights
 from tests.helpers import assert_same_bits, checkpoint
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 
 class Fading(torch.optim.Optimizer):
@@ -139,7 +139,6 @@ def logged_rates(folder):
     return [line["train/lr"] for line in load_run(folder).history]
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_a_scheduler_gives_torchs_own_rates_across_a_resume(name, capsys):
     arguments, objects = SCHEDULERS[name]

@@ -10,6 +10,8 @@ from instep import fit, load_config
 from tests import kit
 from tests.helpers import CONF, TRAIN, fit_tiny
 
+pytestmark = pytest.mark.thorough
+
 SHORT = "trainer.max_steps=2"
 
 

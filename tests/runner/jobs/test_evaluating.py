@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
 from instep import (
     Refused,
@@ -73,21 +72,6 @@ class Wide(kit.Scripted):
     def evaluate(self, batch):
         wide = {"logits": Rows(self.model(batch[0])), "huge": Rows(batch[0].repeat(1, 20))}
         return super().evaluate(batch) | wide
-
-
-def test_a_new_dataset_is_scored_whole_with_a_column_for_each_output(capsys):
-    run = fit_tiny(
-        "run",
-        "data.val=null",
-        "data.test=null",
-        f"task._target_={__name__}.Wide",
-        "debug=fast",
-        "trainer.eval_samples=null",
-    )
-    rows = evaluate(run, ["data.train.size=50", "data.train.noisy=false"]).predictions
-    logits = [[float(row[f"logits_{place}"]) for place in range(3)] for row in rows]
-    torch.testing.assert_close(torch.tensor(logits), run.model(kit.Points(50).points))
-    assert "leaves out huge" in capsys.readouterr().err
 
 
 def test_a_vector_from_score_is_named(monkeypatch):

@@ -21,7 +21,7 @@ from tests.helpers import (
     summary,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.thorough, pytest.mark.slow]
 
 STEADY = ("schedule.final=1.0", "checkpoint.keep=1")  # so that a run's length changes no step
 
@@ -103,7 +103,6 @@ def test_checkpoints_that_are_deleted_during_a_run_do_not_end_it(pattern, unbrok
     assert "was deleted" in Path("run/log.txt").read_text()
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["summary.json", "run.json", "checkpoints/step_*.pt"])
 def test_a_run_goes_on_without_a_file_that_can_be_made_again(name):
     fit_tiny("whole", *STEADY)
@@ -133,7 +132,6 @@ def test_a_run_whose_config_is_ahead_of_it_goes_on():
 # ---- Branches
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("step", [14, 28, 30])
 def test_a_branch_goes_on_as_the_old_run_did_and_leaves_it_alone(step):
     fit_tiny("old", "checkpoint.keep_every=2", "+early_stop=loss", "early_stop.patience=9")
@@ -147,7 +145,6 @@ def test_a_branch_goes_on_as_the_old_run_did_and_leaves_it_alone(step):
     assert new["id"] != old["id"] and new["branched_from"] == str(Path(branch[0]).resolve())
 
 
-@pytest.mark.thorough
 def test_a_branch_may_change_its_rate_and_seed_on_other_ranks(start):
     old = fit_tiny("old", "checkpoint.keep_every=20")
     shutil.copy("old/checkpoints/step_00000040.pt", "before the spike.pt")
@@ -200,7 +197,6 @@ class FillsTheDisk(kit.Scripted):
         return {}
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("when", [1, 58, "test"])
 def test_a_full_disk_gives_its_cause_and_the_status_failed(when, start):
     """The first write to fail is to metrics.jsonl, to a checkpoint, and to summary.json."""
