@@ -18,7 +18,7 @@ compile: false    # torch.compile each phase's loss
 
 deterministic: false           # the same bits on a GPU too, at some cost in speed
 sync_batchnorm: false          # BatchNorm over all ranks' samples; GPUs only
-rank_zero_buffers: false       # true: buffers may differ between ranks, and rank 0's count
+rank_zero_buffers: false       # true: buffers may differ between ranks, and those of rank 0 are used
 find_unused_parameters: false  # for models that skip some parameters in some steps
 timeout: 10m                   # how long ranks wait for one another; at start-up, at least 20s
 

@@ -20,8 +20,6 @@ from .attributes import Attributes
 from .config import TrainerConfig
 from .data import Batch, NoSamples, Plan
 from .loss_module import TINY, LossModule, ParallelLoss, without_own_backward, zero_gradients
-from .optimizers import may_draw
-from .phases import TrainedPhase
 from .replicas import Replicas
 from .task import Loss, Task, has_after_step, measure
 from .weights import take_shapes, with_sparse_gradients
@@ -91,13 +89,13 @@ class DDP:
         return distributed.refusing_gather(self.to_allow_gather)
 
     @contextmanager
-    def same_noise_for(self, phase: TrainedPhase) -> Iterator[None]:
-        """For its optimizer. Afterwards, dropout goes on with this rank's own numbers."""
-        if not (self.seeds_inside_step and may_draw(phase.optimizer)):
+    def same_noise(self, purpose: str) -> Iterator[None]:
+        """Inside, all ranks draw the same random numbers. Afterwards, each goes on with its own."""
+        if not self.seeds_inside_step:
             yield
             return
         with seeding.preserved(self.plan.device):
-            self._seed("update", phase.prefix)
+            self._seed("update", purpose)
             yield
 
     def seed_after_step(self) -> None:

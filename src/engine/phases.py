@@ -42,6 +42,9 @@ class TrainedPhase:
         self.dtype = precision.dtype(trainer, device)
         # fp16 multiplies the loss by a large number, so that small gradients do not become zero.
         self.scaler = torch.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        # Weights that are in fp16 themselves can be unscaled only inside a fused optimizer.
+        has_half = any(weight.dtype == torch.float16 for weight in self.optimizer_state.weights)
+        self.unscales = trainer.clip_norm is not None or not has_half
         self.plain_loss = torch.compile(phase.loss) if trainer.compile else phase.loss
 
     def named(self, metrics: Metrics) -> Metrics:

@@ -123,7 +123,7 @@ def _mend_rounding(own: Tensor | None) -> bool:
     if not distributed.all_equal(form) or form is False:
         return False
     assert own is not None
-    first = own.detach().clone()
+    first = own.detach().clone(memory_format=torch.contiguous_format)
     distributed.broadcast([first])
     tolerance = ROUNDING * first.nan_to_num(0, 0, 0).abs().max().item()
     is_near = torch.allclose(own, first, rtol=0, atol=tolerance, equal_nan=True)
@@ -136,7 +136,8 @@ def _mend_rounding(own: Tensor | None) -> bool:
 def work_would_be_dropped(who: str, step: int, names: Sequence[str], fix: str) -> RunFailed:
     return RunFailed(
         f"By step {step}, the {who} have left different values in:{first_few(names, 3)}\n"
-        f"Only one of the {who} can count, so the work of the others would be dropped. Fill them "
-        f"from the whole batch, with {fix}. Or accept the first one's values with "
+        f"Only one of the {who} can count, so the work of the others would be dropped. If they "
+        f"hold samples, fill them from the whole batch, with {fix}. If they get random numbers, "
+        "draw those in after_step(). Or accept the first one's values with "
         "trainer.rank_zero_buffers=true."
     )

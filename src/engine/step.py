@@ -7,6 +7,8 @@ Do not read a value back from the GPU here, as `.item()` does: the GPU would wai
 To log a value, return it as a `Mean` or a `Sum`.
 """
 
+from contextlib import nullcontext
+
 import torch
 from torch import nn
 
@@ -15,6 +17,7 @@ from ..utils.metrics import Mean, Metrics, samples_in_batch
 from . import precision
 from .data import Batch, size_of, what_is_left
 from .learner import Learner
+from .optimizers import may_draw
 from .phases import TrainedPhase
 
 
@@ -60,13 +63,15 @@ class TrainStep:
         """Clips the gradient, which is the same on all ranks, and steps the optimizer."""
         trainer, optimizer, scaler = self.trainer, phase.optimizer, phase.scaler
         measured: Metrics = {}
-        scaler.unscale_(optimizer)  # for fp16. In any other precision, the scaler does nothing
+        if phase.unscales:  # for fp16. In any other precision, the scaler does nothing
+            scaler.unscale_(optimizer)
 
         if trainer.clip_norm is not None:
             norm = nn.utils.clip_grad_norm_(phase.weights, trainer.clip_norm)
             measured["grad_norm"] = Mean(dtensors.whole(norm), 1)
 
-        with self.strategy.same_noise_for(phase):  # in case the optimizer draws any
+        # Each rank has random numbers of its own. But all must make the same update.
+        with self.strategy.same_noise(phase.prefix) if may_draw(optimizer) else nullcontext():
             scaler.step(optimizer)  # fp16 skips the update if a gradient has overflowed
             scaler.update()
         return [measured] if self.learner.plan.rank == 0 else []  # it counts once

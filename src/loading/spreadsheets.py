@@ -26,26 +26,29 @@ def lines(path: Path) -> Iterator[str]:
 
 
 class Spreadsheet:
-    def __init__(self, path: Path, is_header: Callable[[list[str]], object]) -> None:
-        """The header is the first line that `is_header` accepts, or else a wide one at the top."""
+    def __init__(
+        self, path: Path, is_header: Callable[[list[str]], object], *, holds_texts: bool
+    ) -> None:
+        """The header is the first line that `is_header` accepts, or else a wide one at the top.
+
+        If the table `holds_texts`, a stray quote is an error, and a space at a cell's start counts,
+        unless the header has one after each separator.
+        """
+        csv.field_size_limit(LARGEST_ROW)
+        self.path, self.holds_texts = path, holds_texts
+        read = partial(csv.reader, skipinitialspace=not holds_texts)
         tried = [
-            (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
+            (number, delimiter, next(read([line], delimiter=delimiter), []))
             for number, line in enumerate(islice(lines(path), HEADER_ROWS), 1)
             for delimiter in ",;\t|"
         ]
         widest = max(tried[:12], key=lambda each: len(each[2]), default=(0, ",", []))
         accepted = (each for each in tried if is_header(each[2]))
-        self.path = path
         self.header_line, self.delimiter, self.header = next(accepted, widest)
 
-    def rows(self, *, holds_texts: bool) -> Iterator[tuple[str, list[str]]]:
-        """Where each row is, and a cell for each column.
-
-        If the table `holds_texts`, a stray quote is an error, and a space at a cell's start
-        counts, unless the header has one after each separator.
-        """
-        csv.field_size_limit(LARGEST_ROW)
-        width = len(self.header)
+    def rows(self) -> Iterator[tuple[str, list[str]]]:
+        """Where each row is, and a cell for each column."""
+        width, holds_texts = len(self.header), self.holds_texts
         is_spaced = width > 1 and all(name.startswith(" ") for name in self.header[1:])
         reader = csv.reader(
             islice(lines(self.path), self.header_line, None),

@@ -113,8 +113,8 @@ class StreamSplit(Split):
         maker = BatchMaker(self.collate, plan.skip_unreadable > 0)
         for place in places:
             maker.add(read, place, name)
-        # What `collate` draws must not depend on this rank's other pieces.
-        seeding.seed_all(*seed, "collate", places.start)
+        if plan.pieces:  # they are fixed, so what `collate` draws must not depend on the others
+            seeding.seed_all(*seed, "collate", places.start)
         self.generators.seed(*seed, "collate", places.start)
         return maker.batch()
 

@@ -21,8 +21,8 @@ def read(path: Path, is_header: Callable[[list[str]], object]) -> Cells:
     if suffix not in SUFFIXES:
         raise Refused(f"{path} must be a .jsonl, .json, .csv or .parquet file.")
     if suffix in (".csv", ".tsv"):
-        sheet = spreadsheets.Spreadsheet(path, is_header)
-        rows = sheet.rows(holds_texts=True)
+        sheet = spreadsheets.Spreadsheet(path, is_header, holds_texts=True)
+        rows = sheet.rows()
         return ((where, dict(zip(sheet.header, row, strict=True))) for where, row in rows)
     return _from_parquet(path) if suffix == ".parquet" else _from_json(path)
 

@@ -127,7 +127,7 @@ def _steps_for_tokens(trainer: TrainerConfig, data: Data, own_plan: Plan) -> int
         return 0
     if "tokens_per_sample" not in data.info:
         raise Refused(
-            "trainer.max_tokens needs data whose info has tokens_per_sample, as data=tokens does. "
+            "trainer.max_tokens needs data whose info has tokens_per_sample. "
             "Set trainer.max_steps instead."
         )
     return math.ceil(trainer.max_tokens / (own_plan.batch_size * data.info["tokens_per_sample"]))

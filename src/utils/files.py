@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 
 from . import secrets
 from .trees import tree_map
@@ -91,17 +91,12 @@ def make_folder(path: Path) -> Callable[[], None]:
     return undo
 
 
-def file_lock(path: Path) -> BaseFileLock:
-    """The system drops it when its process dies, however it dies."""
-    return FileLock(path, thread_local=False, fallback_to_soft=False)
-
-
 @contextmanager
 def one_at_a_time(folder: Path) -> Iterator[None]:
     """Makes processes take turns, so that the first does the work and the rest find it done."""
     with ExitStack() as stack:
         with suppress(OSError):  # without locks, or in a read-only folder, each does the work
-            stack.enter_context(file_lock(folder / ".turn"))
+            stack.enter_context(FileLock(folder / ".turn", fallback_to_soft=False))
         yield
 
 

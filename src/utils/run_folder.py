@@ -1,11 +1,11 @@
 """The files of one run. Every path inside is relative, so a folder can be moved or copied."""
 
+import errno
+import os
 import re
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import Timeout
 
 from . import files, metrics_file
 from .errors import Failure, Interrupted, Refused, RunFailed
@@ -45,12 +45,13 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.export = self.path / "export"  # what `Task.export_best` writes
         self.live = self.path / ".live"  # exists while ranks are at work
-        self.lock_file = self.path / ".lock"
+        self._lock_file = self.path / ".lock"
+        self._lock: int | None = None
 
     def own_paths(self) -> set[Path]:
         """What a training run may have written here, short of its end."""
         named = [self.config, self.record, self.metrics, self.summary, self.log, self.error]
-        named += [self.speed, self.checkpoints, self.live, self.lock_file]
+        named += [self.speed, self.checkpoints, self.live, self._lock_file]
         others = ("launch-*.diff", "code-*.zip", "media", "profile", "wandb", "tensorboard")
         found = {path for pattern in others for path in self.path.glob(pattern)}
         return found | set(filter(Path.exists, named))
@@ -119,18 +120,38 @@ class RunFolder:
         paths = (self.record, self.summary, self.checkpoints)
         return [path.stat().st_mtime_ns if path.exists() else 0 for path in paths]
 
+    def lock(self) -> None:
+        """Locks the folder. The system drops the lock when the process dies, however it dies.
+
+        Not with filelock: its `flock` stays within one node on some cluster file systems.
+        """
+        self._lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o666)
+        if _is_taken(self._lock, os.F_TLOCK):
+            self.unlock()
+            raise self.in_use()
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
     def is_live(self) -> bool:
-        """Whether a run holds the folder's lock."""
-        try:
-            if self.lock_file.exists():
-                with files.file_lock(self.lock_file).acquire(timeout=0):
-                    pass
-        except OSError as error:  # any other means that we cannot tell
-            return isinstance(error, Timeout)
-        return False
+        """Whether another process holds the folder."""
+        if not self._lock_file.exists():
+            return False
+        with self._lock_file.open() as file:
+            return _is_taken(file.fileno(), os.F_TEST)
 
     def in_use(self) -> Refused:
         return Refused(f"{self.path} is in use by a live run. Stop it, or choose another run_dir.")
+
+
+def _is_taken(descriptor: int, command: int) -> bool:
+    try:
+        os.lockf(descriptor, command, 0)
+    except OSError as error:  # other errors mean a file system without locks
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
 
 
 def find_checkpoint(source: str | Path) -> Path:

@@ -241,3 +241,12 @@ def test_a_rate_that_is_set_by_hand_holds_across_a_resume_or_is_named():
     assert_same_bits(weights("broken"), weights("two"))
     with pytest.raises(RunFailed, match="by step 2, and the schedule would overwrite that"):
         train("schedule=cosine", task=SetsTheRate)
+
+
+def in_half():
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).half()
+
+
+def test_weights_in_fp16_train_with_a_fused_optimizer():
+    run = train("optimizer=adamw", "trainer.precision=fp16", model=in_half)
+    assert run.status == "finished" and run.model[0].weight.dtype == torch.float16

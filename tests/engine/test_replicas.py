@@ -219,3 +219,19 @@ def test_an_averaged_loss_counts_once_for_each_sample_that_is_there(runs):
     run = train(*overrides(data=WithGaps)[1:])
     torch.testing.assert_close(weights(runs / "averaged"), weights("run"), rtol=0, atol=1e-6)
     assert summary(runs / "averaged")["metrics"] == pytest.approx(run.metrics, rel=1e-5)
+
+
+class DriftsInChannelsLast(kit.Scripted):
+    def __init__(self, model):
+        super().__init__(model)
+        self.filters = nn.Parameter(
+            torch.ones(4, 1, 3, 3).to(memory_format=torch.channels_last), False
+        )
+
+    def after_step(self):
+        self.filters.add_(kit.rank())
+
+
+def test_a_weight_in_another_memory_format_is_named_too(tiny):
+    done = tiny("trainer.gpus=2", f"task._target_={__name__}.DriftsInChannelsLast").ends(1)
+    assert "task.filters" in done.output

@@ -26,7 +26,9 @@ NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "None", "none", "NULL", "null"}
 
 def from_table(root: Path, table: Path) -> list[Entry]:
     """The table's rows, in its order."""
-    sheet = Spreadsheet(table, lambda names: {"path", "label"} <= _columns(table, names).keys())
+    sheet = Spreadsheet(
+        table, lambda names: {"path", "label"} <= _columns(table, names).keys(), holds_texts=False
+    )
     columns = _columns(table, sheet.header)
     if not {"path", "label"} <= columns.keys():
         raise Refused(f"{table} needs a header row with the columns `path` and `label`.")
@@ -34,7 +36,7 @@ def from_table(root: Path, table: Path) -> list[Entry]:
     files = _by_any_name(root, list(images))
     is_strict = not context.current().of_first_release
     entries: dict[str, Entry] = {}
-    for where, row in sheet.rows(holds_texts=False):
+    for where, row in sheet.rows():
         # A quoted cell may hold line breaks, but no rows.
         for line in sheet.delimiter.join(row).splitlines()[1:] if is_strict else ():
             cell = "".join(line.split(sheet.delimiter)[columns["path"] :][:1])

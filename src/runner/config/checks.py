@@ -23,9 +23,9 @@ from . import Config, hydra_private, masks, schema, shown, values
 from .upgrading import with_moved_targets, without_unused_keys
 
 NEW_TRAINER_KEY = (
-    "To add a key of your own, give it a default in conf/trainer/default.yaml and a type in "
-    "TrainerConfig (src/engine/config.py). Then use trainer.{name} in src/engine/loop.py or "
-    "step.py."
+    "A key of your own needs both a default in conf/trainer/default.yaml, and a type in "
+    "TrainerConfig (src/engine/config.py)."
+    " Then use trainer.{name} in src/engine/loop.py or step.py."
 )
 
 

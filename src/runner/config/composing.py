@@ -172,7 +172,8 @@ class Composer:
             if each.is_sweep_override():
                 quoted = f"""'{each.key_or_group}="{str(each.input_line).partition("=")[2]}"'"""
                 raise Refused(
-                    f"{each.input_line} names several values. Add -m to sweep, or write {quoted}."
+                    f"{each.input_line} names several values. Add -m for the extra `sweeps`, or "
+                    f"write {quoted}."
                 )
         return False
 

@@ -4,8 +4,6 @@ import shutil
 import uuid
 from pathlib import Path
 
-from filelock import Timeout
-
 from ...engine.checkpoints import VISIBLE_SECONDS, save_barrier
 from ...utils import distributed, files
 from ...utils.errors import Refused
@@ -20,19 +18,13 @@ class RunLock:
         try:
             self.remove_folder = files.make_folder(path)
             self.found = set(path.iterdir())
-            folder.lock_file.touch()
+            folder.lock()
         except OSError as error:
             raise Refused(f"run_dir {path} cannot be written: {error.strerror}.") from None
-        self.lock = files.file_lock(folder.lock_file)
-        try:
-            self.lock.acquire(timeout=1)  # `is_live` holds it for a moment
-        except OSError as error:  # any other means a file system without locks
-            if isinstance(error, Timeout):
-                raise folder.in_use() from None
 
     def release(self) -> None:
         shutil.rmtree(self.folder.live, ignore_errors=True)
-        self.lock.release()
+        self.folder.unlock()
 
     def undo_if_new(self) -> None:
         """Removes a run that began under this lock and saved nothing, and no one else's files."""

@@ -48,7 +48,7 @@ def hang_report(statuses: list[Status], headline: str, frozen_after: float) -> R
 NETWORK_ADVICE = (
     "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME must name an interface that reaches all nodes; "
     "`ip addr` lists them. For NCCL, NCCL_DEBUG=INFO says more, and NCCL_P2P_DISABLE=1 or "
-    "NCCL_IB_DISABLE=1 may help. Try each change with --check."
+    "NCCL_IB_DISABLE=1 may help."
 )
 
 
