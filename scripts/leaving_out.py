@@ -36,10 +36,13 @@ EXAMPLES = {
     "sft": ("*/sft.*", "*/test_sft*", "*/data/pairs*", "*/test_pairs.py"),
     "pretrain": ("*pretrain.*", "*/data/tokens*", "*/make_tokens.py"),
 }
+_LISTED = re.findall(r"extras/(\w+)/README", (ROOT / "src/extras/README.md").read_text("utf-8"))
+_PRESENT = {path.parent.name for path in ROOT.glob("src/extras/*/__init__.py")}
 EXTRAS = {
     name: (f"src/extras/{name}/*", f"tests/extras/{name}/*")
-    for name in sorted(path.parent.name for path in ROOT.glob("src/extras/*/__init__.py"))
+    for name in sorted({*_LISTED, *_PRESENT})
 }
+DELETED = EXTRAS.keys() - _PRESENT  # from this copy of the template, by hand
 FOR_LANGUAGE_MODELS = (
     *("*/hf.*", "*/hf_export.py", "*/bits_per_byte.py", "*/loading/tables.py"),
     *("*/loading/cache.py", "tests/language.py", "docs/language-models.md"),
@@ -66,7 +69,7 @@ def _matches(file: Path, patterns: Collection[str]) -> bool:
 
 def mentions(gone: list[Path]) -> re.Pattern:
     """Finds the name of anything in these files."""
-    names = set()
+    names = {f"extras/{name}" for name in DELETED}
     for file in gone:
         if file.parts[:2] == ("src", "extras"):
             names.add(f"extras/{file.parts[2]}")

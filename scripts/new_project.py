@@ -183,6 +183,7 @@ def main() -> int:
         parser.exit(2, f"Error: --with needs {min(both)}, which --without names. Choose one.\n")
     without = left_out_of(folder) if arguments.update else set()
     without = (without | set(parts if arguments.minimal else ()) | set(arguments.without)) - wanted
+    without |= leaving_out.DELETED
     if "shakespeare" in without and "pretrain" not in without:
         print("pretrain is left out too, since it needs shakespeare's GPT.")
         without.add("pretrain")

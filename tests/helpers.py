@@ -226,7 +226,7 @@ def behind_a_mount(command):
 
 
 def needs(*names):
-    """A mark for a test of one extra that uses another too."""
+    """A mark for a test that uses these extras, outside their own folders."""
     return pytest.mark.skipif(not set(names) <= set(extras.present()), reason=f"needs {names}")
 
 

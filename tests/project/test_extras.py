@@ -9,7 +9,7 @@ import pytest
 
 from instep import extras
 from tests import ROOT
-from tests.helpers import TINY, summary
+from tests.helpers import TINY, needs, summary
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +76,7 @@ def test_a_run_that_used_a_deleted_extra_is_evaluated_and_resumed(start, bare, s
     assert summary("run")["status"] == "finished"
 
 
-@pytest.mark.skipif("slices" not in extras.present(), reason="needs slices")
+@needs("slices")
 def test_a_run_with_slices_is_not_resumed_without_them(start, tiny, bare):
     tiny("trainer.slices=2", "trainer.max_steps=2").ends()
     assert "`slices`" in start(*bare, "resume=run", "trainer.max_steps=4").ends(2).output

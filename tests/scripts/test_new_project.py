@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from instep import extras
-from scripts.leaving_out import EXAMPLES, PARTS, without_passages
+from scripts.leaving_out import DELETED, EXAMPLES, PARTS, without_passages
 from tests import ROOT
-from tests.helpers import scores_on, summary
+from tests.helpers import needs, scores_on, summary
 
 pytestmark = pytest.mark.slow
 
@@ -137,6 +137,7 @@ def test_a_fresh_clone_of_a_fork_merges_later_fixes_and_loses_none():
     assert "not made under the name other" in other
 
 
+@pytest.mark.skipif(bool(DELETED), reason="the options of a deleted extra are not known")
 def test_a_minimal_forks_manual_and_configs_name_nothing_that_it_lacks():
     run(sys.executable, ROOT / SCRIPT, "lab", "fork", "--minimal")
     names = [key.partition(".")[2] for key in extras.KEYS if key != "trainer.strategy"]
@@ -169,7 +170,7 @@ def test_a_page_that_names_nothing_that_is_gone_stays_as_it_is():
         assert without_passages(page.read_text(), re.compile("no such name")) == page.read_text()
 
 
-@pytest.mark.skipif(not {"slices", "muon"} <= set(extras.present()), reason="needs both")
+@needs("slices", "muon")
 def test_a_fork_keeps_its_choice_and_can_add_an_extra_later(start):
     def extras_of_fork():
         return sorted(path.parent.name for path in Path("fork").glob("src/extras/*/__init__.py"))

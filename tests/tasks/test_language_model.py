@@ -11,7 +11,7 @@ from instep.data.text import text
 from instep.models.gpt import GPT
 from instep.tasks.language_model import LanguageModel
 from tests import ROOT
-from tests.helpers import checkpoint, largest_gap
+from tests.helpers import checkpoint, largest_gap, needs
 from tests.tasks.examples import SHORT, assert_resumes_and_evaluates, on_three_ranks
 
 CORPUS = ROOT / "LICENSE"
@@ -73,6 +73,7 @@ def test_a_file_that_is_no_utf8_text_is_refused(content, named):
         text("a.txt")
 
 
+@needs("changed_data")
 def test_another_text_is_scored_whole_in_the_models_vocabulary():
     shutil.copy(CORPUS, "own.txt")
     run = fit(load_config([*SHORT, *SETTINGS, "data.root=own.txt"]))

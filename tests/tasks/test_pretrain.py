@@ -214,6 +214,7 @@ def test_a_run_of_an_earlier_release_keeps_its_own_validation_samples():
 
 
 @pytest.mark.slow
+@needs("changed_data")
 def test_an_evaluation_takes_new_tokens_of_the_same_tokenizer_only():
     two_sources("data")
     run = fit(load_config([*SMALL, *GPT_SIZE, "data.root=data", "data.weights={web:1}"]))

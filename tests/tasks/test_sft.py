@@ -16,7 +16,7 @@ from instep.models import hf
 from instep.tasks.sft import FineTune
 from instep.utils import seeding
 from tests import language
-from tests.helpers import TRAIN, assert_same_run, checkpoint, read_notes, usable
+from tests.helpers import TRAIN, assert_same_run, checkpoint, needs, read_notes, usable
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("language")]
 
@@ -114,6 +114,7 @@ def test_the_loss_follows_trainers_on_one_rank_and_on_two(on_ranks, model, name,
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@needs("recompute")
 def test_with_all_dropout_on_a_resume_and_recomputing_give_the_same_bits(on_ranks, model, ranks):
     home = runs(on_ranks, model, ranks)
     log = (home / "stopped" / "log.txt").read_text()
@@ -160,6 +161,7 @@ def test_the_export_opens_and_gives_the_runs_scores_and_answers(model, lora):
     assert list((run.folder / "media").glob("val_answers_*.csv"))
 
 
+@needs("frozen_weights")
 def test_a_base_model_that_has_changed_is_refused(model):
     shutil.copytree(model, "base")
     run = train(model, "model.name=base", "trainer.max_steps=1")
@@ -172,6 +174,7 @@ def test_a_base_model_that_has_changed_is_refused(model):
 
 
 @pytest.mark.thorough
+@needs("frozen_weights")
 def test_distilgpt2_loads_by_name_and_its_checkpoint_is_small(model):
     from huggingface_hub import model_info
 

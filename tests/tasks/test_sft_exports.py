@@ -10,7 +10,7 @@ import torch
 
 from instep import Refused, evaluate, fit, load_config, load_run
 from tests import language
-from tests.helpers import checkpoint, usable
+from tests.helpers import checkpoint, needs, usable
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("exports")]
 
@@ -119,6 +119,7 @@ def test_an_export_gives_the_runs_loss_and_answers(name):
 
 
 @pytest.mark.parametrize("kind", usable(FULL, "checkpoint.save_frozen=true"))
+@needs("changed_data")
 def test_a_resumed_run_exports_the_same(kind):
     language.make_base("base", generation=SAMPLING)
     write_sets("sets", CHATS)
@@ -187,6 +188,7 @@ def test_the_router_loss_is_hugging_faces_own():
 
 
 @pytest.mark.parametrize("kind", [FULL, "+model.lora.modules_to_save=[lm_head,norm]"])
+@needs("frozen_weights")
 def test_weights_that_train_stay_in_fp32(kind):
     language.make_base("base")
     write_sets("sets", PAIRS)

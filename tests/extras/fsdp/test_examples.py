@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from instep import load_run
 from tests import ROOT, curve
-from tests.helpers import assert_same_run, checkpoint, experiments, summary, usable
+from tests.helpers import assert_same_run, checkpoint, experiments, needs, summary, usable
 
 pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("fsdp-examples")]
 
@@ -79,6 +79,7 @@ def test_an_example_resumes_exactly(runs, name):
 
 
 @pytest.mark.skipif("sft" not in NAMES, reason="this project has left the example out")
+@needs("frozen_weights")
 def test_lora_leaves_the_base_out_and_exports_its_adapter(runs):
     assert all("lora" in name for name in checkpoint(runs / "sft")["model"])
     exports = (load_file(runs / n / "export/adapter_model.safetensors") for n in ("sft", "sft-ddp"))

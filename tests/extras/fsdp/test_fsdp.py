@@ -11,8 +11,8 @@ from torch import nn
 
 from instep import Plan, Refused, Task, fit, load_config, load_run
 from instep.extras.fsdp import blocks
-from instep.runner import build
 from instep.runner.build import rehearse
+from instep.runner.config import resolve
 from instep.utils import seeding
 from tests import curve, kit
 from tests.conformance import test_conformance as conformance
@@ -256,7 +256,7 @@ def sparse():
 
 def test_the_check_before_a_submission_builds_no_weights(capsys):
     def check(model):
-        rehearse(build.resolve(load_config([*deep(model=model), "run_dir=run"], CONF)))
+        rehearse(resolve(load_config([*deep(model=model), "run_dir=run"], CONF)))
 
     check(huge)
     assert "could not be tried" not in capsys.readouterr().err
