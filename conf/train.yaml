@@ -20,6 +20,7 @@ seed: 0          # weights, sample order, augmentation and dropout follow from i
 run_dir: null    # null: a new folder under runs/. The same command on the same folder continues it
 resume: null     # a run's folder, to continue it; or a checkpoint, to branch into a new run_dir
 init_from: null  # a run's folder or a checkpoint: start a new run from the weights that fit
+init_part: null  # the attribute of that run's task to start from, such as teacher; null: model
 trust: false     # true: a stored run may call any _target_. It is never taken from that run
 callbacks: {}    # code to run every so many steps, each as NAME: {_target_, every}
 vars: {}         # your own values, to interpolate as ${vars.NAME}

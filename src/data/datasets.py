@@ -41,18 +41,28 @@ def from_datasets(
     balanced: bool = False,
     sharded: bool | None = None,
     trained_on: dict | None = None,
+    transforms: dict[str, Callable] | None = None,
     **held_out_sets: Any,
 ) -> Data:
     """Missing splits are cut from `train`: by class, if it has `targets` or `labels`.
 
     Further datasets, named `val_*` or `test_*`, are scored beside them, and change no cut.
+    One named `train_NAME` is trained on too, whole, and with the transform `transforms[NAME]`.
     """
     for name in held_out_sets:
-        if not is_held_out(name):
-            raise Refused(f"data.{name} is unknown. Name a further set val_NAME or test_NAME.")
+        if not (is_held_out(name) or name.startswith("train_")):
+            raise Refused(f"data.{name} is unknown. Name it val_NAME, test_NAME or train_NAME.")
+    own_transforms = {f"train_{name}": each for name, each in (transforms or {}).items()}
+    if unused := own_transforms.keys() - held_out_sets.keys():
+        raise Refused(f"data.transforms is for further sets, but there is no data.{min(unused)}.")
+    further_training = {
+        id(each): name for name, each in held_out_sets.items() if not is_held_out(name)
+    }
 
     def select(dataset: Any, indices: np.ndarray | None, training: bool) -> Split:
         change = transform if training and trained_on is None else eval_transform
+        if name := further_training.get(id(dataset)):
+            change, training = own_transforms.get(name), True
         if isinstance(dataset, IterableDataset):
             if sharded is None:
                 raise Refused(
@@ -61,7 +71,7 @@ def from_datasets(
                 )
             return StreamSplit(dataset, sharded, change, collate)
         weights = None
-        if training and balanced and indices is not None:
+        if training and balanced and dataset is train and indices is not None:
             weights = splitting.class_weights(labels, indices)
         has_gaps = isinstance(indices, np.ndarray) and (indices < 0).any()
         if _fits_on_device(dataset) and not (change or collate or has_gaps):

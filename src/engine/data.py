@@ -12,6 +12,7 @@ import torch
 from ..utils import seeding
 from ..utils.metric_names import is_test, is_validation
 from ..utils.permutation import permuted
+from ..utils.trees import tree_map
 
 LARGE_SET = 10_000_000  # samples. Stored runs depend on this number
 
@@ -25,7 +26,10 @@ class NoSamples:
 
 @dataclass(frozen=True)
 class Incomplete:
-    """A split gives this in place of a batch that lacks samples: None ones, or unreadable ones."""
+    """A split gives this in place of a batch whose size is not the plan's.
+
+    It may lack samples that are None or unreadable, or a sampler may have chosen its size.
+    """
 
     batch: Batch
     kept: list[bool]  # for each sample that was asked for
@@ -38,6 +42,11 @@ class Incomplete:
 def what_is_left(batch: Batch) -> Batch:
     """What a task gets of a batch that may be `Incomplete`."""
     return batch.batch if isinstance(batch, Incomplete) else batch
+
+
+def copy_of(batch: Batch) -> Batch:
+    """For a pass that is repeated, since a task may change its batch."""
+    return tree_map(lambda _, part: part.clone() if isinstance(part, torch.Tensor) else part, batch)
 
 
 def size_of(batch: Batch, asked_for: int) -> int:
@@ -69,9 +78,9 @@ class Plan:
     def _pieces(self) -> int:
         return self.pieces or self.world_size * self.accumulate
 
-    def shares(self) -> list[slice]:
+    def shares(self, batch_size: int | None = None) -> list[slice]:
         """Where this rank's pieces lie in a global batch."""
-        size, pieces = self.batch_size, self._pieces()
+        size, pieces = batch_size or self.batch_size, self._pieces()
         return [slice(size * i // pieces, size * (i + 1) // pieces) for i in self.own_pieces()]
 
     def train_indices(
@@ -127,6 +136,10 @@ class Split(ABC):
     def eval_batches(self, plan: Plan) -> Iterator[tuple[int, Batch]]:
         """For each of `plan.eval_indices()`: the number of samples, and their batch."""
 
+    def steps_per_epoch(self, plan: Plan) -> int | None:
+        """None if there are no epochs. An epoch drops its last, incomplete batch."""
+        return None if self.size is None else self.size // plan.batch_size
+
     def mixed(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Its own scores, such as `loss`, from those of its `parts`, such as `val_web/loss`."""
         return {}
@@ -137,7 +150,7 @@ class Data:
     """What a data source returns.
 
     It needs a split named `train`. Those named `val` or `val_*` are scored at each validation, and
-    those named `test` or `test_*` once at the end.
+    those named `test` or `test_*` once at the end. Each step also gets a batch of any `train_*`.
     """
 
     splits: Mapping[str, Split]
@@ -148,6 +161,12 @@ class Data:
 def is_sharded(split: Split) -> bool:
     """Such a stream divides itself among the ranks, so no rank can read all of it."""
     return getattr(split, "sharded", False)
+
+
+def further_training_splits(data: Data) -> dict[str, Split]:
+    """By the name that follows `train_`."""
+    found = data.splits.items()
+    return {name.removeprefix("train_"): each for name, each in found if name.startswith("train_")}
 
 
 def validation_splits(data: Data) -> dict[str, Split]:

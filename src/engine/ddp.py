@@ -4,7 +4,7 @@ A single process takes the same path, without the DDP wrapper. loss_module.py ha
 DDP wraps, and explains how the gradient stays right when the ranks' counts differ.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -17,11 +17,13 @@ from ..utils.errors import Refused, RunFailed, first_few
 from ..utils.gradient_wait import GradientWait
 from ..utils.metrics import Metrics
 from .attributes import Attributes
+from .batch_loss import BatchLoss
 from .config import TrainerConfig
 from .data import Batch, NoSamples, Plan
 from .loss_module import TINY, LossModule, ParallelLoss, without_own_backward, zero_gradients
+from .phases import TrainedPhase
 from .replicas import Replicas
-from .task import Loss, Task, has_after_step, measure
+from .task import Task, has_after_step
 from .weights import take_shapes, with_sparse_gradients
 
 
@@ -61,17 +63,17 @@ class DDP:
         with activity.watched("sending the first weights"):
             self.replicas.broadcast()
 
-    def wrap(
-        self, loss: Callable[[Batch], Loss], weights: list[nn.Parameter], scaler: torch.GradScaler
-    ) -> ParallelLoss:
+    def wrap(self, phase: TrainedPhase) -> ParallelLoss:
         """Called for each phase, and again whenever more of its weights start to train."""
+        loss, weights, scaler = phase.batch_loss, phase.weights, phase.scaler
         sparse = with_sparse_gradients(self.task)
         if self.trainer.clip_norm is not None and sparse & set(weights):
             raise Refused(
                 "torch cannot clip sparse gradients. Set trainer.clip_norm=null, or give the "
                 "embeddings sparse=False."
             )
-        unused = self.trainer.find_unused_parameters
+        # A method may take the gradients of losses that reach only some of the weights.
+        unused = self.trainer.find_unused_parameters or phase.gradients is not None
         return DDPLoss(loss, weights, self.task, scaler, self.plan, unused)
 
     # ---- In a step
@@ -97,6 +99,10 @@ class DDP:
         with seeding.preserved(self.plan.device):
             self._seed("update", purpose)
             yield
+
+    def one_of_several_passes(self, is_first: bool) -> AbstractContextManager:
+        """Goes around each backward pass of a phase that may take several."""
+        return nullcontext()
 
     def seed_after_step(self) -> None:
         """If the task's `after_step` changes the weights at random, all ranks draw the same."""
@@ -125,7 +131,7 @@ class DDP:
 class DDPLoss(ParallelLoss):
     def __init__(
         self,
-        loss: Callable[[Batch], Loss],
+        loss: BatchLoss,
         weights: list[nn.Parameter],
         task: Task,
         scaler: torch.GradScaler,
@@ -171,7 +177,7 @@ class DDPLoss(ParallelLoss):
         if self.uses_counter:
             return without_own_backward(self.ddp or self.module, batch, self.weights)
         # This batch is the global one, so its count is already known.
-        loss, metrics = measure(self.loss, batch)
+        loss, metrics = self.loss(batch)
         total, count = self.module.total_of(loss), loss.count
         if isinstance(count, Tensor):
             return total / count.detach().clamp_min(TINY), metrics

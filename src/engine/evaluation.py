@@ -20,6 +20,7 @@ from ..utils.metrics import (
     Rows,
     Sum,
     samples_in_batch,
+    term_by_term,
 )
 from ..utils.objects.snapshot import Snapshot, copy_unless_large
 from . import metric_objects, rows, weights
@@ -242,7 +243,7 @@ class Evaluator:
 
 def _sort_outputs(outputs: Outputs, piece: Piece) -> Metrics:
     metrics: Metrics = {}
-    for key, output in outputs.items():
+    for key, output in term_by_term(outputs).items():
         if isinstance(output, Rows):
             piece.add(key, output)
         elif isinstance(output, Mean | Sum):

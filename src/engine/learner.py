@@ -57,7 +57,7 @@ class Learner:
         """For the weights that train now. So it is called again whenever a group thaws."""
         for phase in self.phases:
             phase.weights = [w for w in phase.optimizer_state.weights if w.requires_grad]
-            phase.loss = self.strategy.wrap(phase.plain_loss, phase.weights, phase.scaler)
+            phase.loss = self.strategy.wrap(phase)
             if len(self.phases) > 1:  # one phase's loss must leave no gradient on another's weights
                 phase.loss.keep_to_own_weights()
         self.active_phases = [phase for phase in self.phases if phase.weights]

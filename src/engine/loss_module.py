@@ -1,7 +1,7 @@
 """A task's loss as a module, whose count travels with its gradient."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ..utils import torch_private
 from ..utils.errors import RunFailed
 from ..utils.metrics import Mean, Metrics
+from .batch_loss import BatchLoss, GoTo
 from .data import Batch, Plan
-from .task import measure
 
 TINY = 1e-12  # in place of a count of zero, which then gives a gradient of zero
 
@@ -19,6 +19,7 @@ class ParallelLoss(ABC):
     """One phase's loss, with the communication that makes its gradient the whole batch's."""
 
     backward_inputs: list[nn.Parameter] | None = None  # what gets a gradient; None means all
+    go_to: GoTo | None = None  # if each piece has a start of its own, this gives it that
 
     @abstractmethod
     def micro_batches(self, batches: list[Batch]) -> Iterator[Batch]:
@@ -53,7 +54,7 @@ class LossModule(nn.Module):
 
     def __init__(
         self,
-        loss: Callable,
+        loss: BatchLoss,
         weights: list[nn.Parameter],
         scaler: torch.GradScaler,
         plan: Plan,
@@ -62,14 +63,14 @@ class LossModule(nn.Module):
         super().__init__()
         self.weights = nn.ParameterList(weights)
         self.counter = nn.Parameter(torch.zeros((), device=plan.device))
-        self.loss: list[Callable] = [loss]  # in a list, so that it never becomes a submodule
+        self.loss = loss
         self.scaler, self.needs_every_gradient = scaler, needs_every_gradient
         self.unit = 1 / plan.batch_size  # cancels too, and keeps the sums small enough for fp16
 
     def forward(self, batch: Batch, dry_run: bool = False) -> tuple[Tensor, Metrics]:
         if dry_run:
             return self.zero(), {}
-        loss, metrics = measure(self.loss[0], batch)
+        loss, metrics = self.loss(batch)
         total, count = self.total_of(loss), loss.detach().count
         return self.scaler.scale(total * self.unit) + self.counter * (count * self.unit), metrics
 

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from ..utils.errors import Refused
 from ..utils.metrics import Metrics
 from . import optimizers, precision
+from .batch_loss import BatchLoss
 from .config import TrainerConfig
 from .loss_module import ParallelLoss
 from .optimizers.rates import LearningRate
 from .optimizers.state import OptimizerState
 from .schedules import Schedule
-from .task import OptimizerFactory, Phase, Task
+from .task import OptimizerFactory, Phase, Task, has_own_gradients
 
 
 class TrainedPhase:
@@ -45,7 +46,15 @@ class TrainedPhase:
         # Weights that are in fp16 themselves can be unscaled only inside a fused optimizer.
         has_half = any(weight.dtype == torch.float16 for weight in self.optimizer_state.weights)
         self.unscales = trainer.clip_norm is not None or not has_half
-        self.plain_loss = torch.compile(phase.loss) if trainer.compile else phase.loss
+        loss = torch.compile(phase.loss) if trainer.compile else phase.loss
+        self.batch_loss = BatchLoss(task, loss)
+        # See methods.py for these two.
+        self.gradients, self.needs_closure = (
+            phase.gradients,
+            optimizers.needs_closure(self.optimizer),
+        )
+        self.unscales &= not self.needs_closure  # its closure does that
+        self.has_own_method = self.gradients is not None or self.needs_closure
 
     def named(self, metrics: Metrics) -> Metrics:
         """With the names that are logged, such as train/loss."""
@@ -74,6 +83,7 @@ def by_prefix(task: Task, optimizer: OptimizerFactory, schedule: Schedule) -> di
             phase,
             parameters=_trainable_groups(phase.parameters),
             loss=phase.loss or task.loss,
+            gradients=phase.gradients or (task.gradients if has_own_gradients(task) else None),
             optimizer=phase.optimizer or optimizer,
             schedule=phase.schedule or schedule,
         )

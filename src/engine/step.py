@@ -4,19 +4,21 @@ Every rank runs it, on its own part of the batch. Most tasks have one phase. A G
 with its own loss and optimizer.
 
 Do not read a value back from the GPU here, as `.item()` does: the GPU would wait in every step.
-To log a value, return it as a `Mean` or a `Sum`.
+To log a value, put it in `measured`, as a tensor.
 """
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..utils import dtensors
 from ..utils.metrics import Mean, Metrics, samples_in_batch
 from . import precision
 from .data import Batch, size_of, what_is_left
 from .learner import Learner
+from .methods import Method
 from .optimizers import may_draw
 from .phases import TrainedPhase
 
@@ -40,8 +42,10 @@ class TrainStep:
         with self.strategy.in_step():
             for phase in self.learner.active_phases:
                 phase.optimizer.zero_grad()
-                measured = self.backward(phase, batches)
-                measured += self.update(phase)
+                if phase.has_own_method:  # such as SAM. It makes the same three calls
+                    measured = Method(self, phase, batches).run()
+                else:
+                    measured = self.backward(phase, batches) + self.clip(phase) + self.update(phase)
                 logged += [phase.named(metrics) for metrics in measured]
             with torch.no_grad():
                 self.task.steps_done.add_(1)
@@ -51,30 +55,38 @@ class TrainStep:
     def backward(self, phase: TrainedPhase, batches: list[Batch]) -> list[Metrics]:
         """Leaves in `.grad` the gradient that one process would get from the whole batch."""
         measured = []
+        phase.batch_loss.begin(batches, self.sizes, phase.loss.go_to)
         for batch, size in zip(phase.loss.micro_batches(batches), self.sizes, strict=True):
             with precision.autocast(self.device, phase.dtype), samples_in_batch(size):
-                loss, metrics = phase.loss(batch)  # calls the task's loss: see ddp.py
+                loss, metrics = phase.loss(
+                    batch
+                )  # calls the task's loss: see ddp.py and batch_loss.py
             loss.backward(inputs=phase.loss.backward_inputs)
             measured.append({name: metric.detach() for name, metric in metrics.items()})
         phase.loss.finish_gradients()
         return measured
 
-    def update(self, phase: TrainedPhase) -> list[Metrics]:
-        """Clips the gradient, which is the same on all ranks, and steps the optimizer."""
-        trainer, optimizer, scaler = self.trainer, phase.optimizer, phase.scaler
-        measured: Metrics = {}
+    def clip(self, phase: TrainedPhase) -> list[Metrics]:
+        """From here on, the gradient is the same on all ranks."""
+        trainer, measured = self.trainer, {}
         if phase.unscales:  # for fp16. In any other precision, the scaler does nothing
-            scaler.unscale_(optimizer)
-
+            phase.scaler.unscale_(phase.optimizer)
         if trainer.clip_norm is not None:
-            norm = nn.utils.clip_grad_norm_(phase.weights, trainer.clip_norm)
-            measured["grad_norm"] = Mean(dtensors.whole(norm), 1)
+            measured["grad_norm"] = nn.utils.clip_grad_norm_(phase.weights, trainer.clip_norm)
+        return self.logged_once(measured)
 
+    def update(self, phase: TrainedPhase) -> list[Metrics]:
+        measured: dict[str, Tensor] = {}
         # Each rank has random numbers of its own. But all must make the same update.
-        with self.strategy.same_noise(phase.prefix) if may_draw(optimizer) else nullcontext():
-            scaler.step(optimizer)  # fp16 skips the update if a gradient has overflowed
-            scaler.update()
-        return [measured] if self.learner.plan.rank == 0 else []  # it counts once
+        with self.strategy.same_noise(phase.prefix) if may_draw(phase.optimizer) else nullcontext():
+            phase.scaler.step(phase.optimizer)  # fp16 skips the update if a gradient has overflowed
+            phase.scaler.update()
+        return self.logged_once(measured)
+
+    def logged_once(self, values: Mapping[str, Tensor]) -> list[Metrics]:
+        """For values that are the same on all ranks."""
+        means: Metrics = {name: Mean(dtensors.whole(each), 1) for name, each in values.items()}
+        return [means] if means and self.learner.plan.rank == 0 else []
 
     def after_step(self) -> None:
         self.strategy.seed_after_step()

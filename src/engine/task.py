@@ -3,22 +3,27 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from ..utils.errors import RunFailed
 from ..utils.logging.media import Media
-from ..utils.metrics import Mean, Metrics, Rows, Sum
-from .data import Batch, NoSamples
+from ..utils.metrics import Mean, Rows, Sum, Terms
+from .data import Batch
 from .schedules import Schedule
 
-Loss = Mean | Mapping[str, Mean | Sum]  # a mapping holds "loss"; its other entries are only logged
-Outputs = Mapping[str, Mean | Sum | Rows]
+# A mapping holds "loss". Its other entries are only logged.
+Loss = Mean | Terms | Mapping[str, Mean | Terms | Sum]
+Outputs = Mapping[str, Mean | Terms | Sum | Rows]
 """What `Task.evaluate` returns for one batch, by name."""
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 SchedulerFactory = Callable[[torch.optim.Optimizer], torch.optim.lr_scheduler.LRScheduler]
+
+
+class Backward(Protocol):
+    def __call__(self, loss: Callable[[Batch], Loss] | None = None) -> Tensor:
+        """Replaces `.grad` with the whole batch's gradient of `loss`, and returns that loss."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Phase:
     schedule: Schedule | SchedulerFactory | None = None
     loss: Callable[[Batch], Loss] | None = None
     name: str = ""  # in metrics: train/NAME/loss
+    gradients: Callable[[Backward], Any] | None = None  # see `Task.gradients`
 
 
 class Task(nn.Module):
@@ -53,7 +59,7 @@ class Task(nn.Module):
     def evaluate(self, batch: Batch) -> Outputs:
         """Measures one batch, in eval mode and without gradients."""
         loss = self.loss(batch)
-        return {"loss": loss} if isinstance(loss, Mean) else loss
+        return {"loss": loss} if isinstance(loss, Mean | Terms) else loss
 
     def score(self, rows: Mapping[str, Any]) -> Mapping[str, float | Tensor | Media]:
         """Runs once for each evaluation, with the `Rows` of the whole set, on the CPU."""
@@ -66,6 +72,15 @@ class Task(nn.Module):
     def phases(self) -> Sequence[Phase]:
         """The updates of one step, in order."""
         return [Phase(self.parameters())]
+
+    def gradients(self, backward: Backward) -> Mapping[str, float | Tensor] | None:
+        """Leaves in `.grad` what the optimizer is to use. What it returns is logged.
+
+        Each call of `backward()` gives the true gradient of the whole batch, with the same dropout.
+        Between the calls, you may change weights and gradients, and all ranks draw the same.
+        """
+        backward()
+        return None
 
     def after_step(self) -> None:
         """Runs after the last phase, without gradients."""
@@ -86,14 +101,5 @@ def has_after_step(task: Task) -> bool:
     return type(task).after_step is not Task.after_step
 
 
-def measure(loss: Callable[[Batch], Loss], batch: Batch) -> tuple[Mean, Metrics]:
-    """Calls a loss function. Returns the loss itself, and all that it gave, to be logged."""
-    given = Mean(torch.zeros(()), 0) if batch is NoSamples else loss(batch)
-    metrics: Metrics = dict(given) if isinstance(given, Mapping) else {"loss": given}
-    mean = metrics.get("loss")
-    if not isinstance(mean, Mean) or not all(isinstance(m, Mean | Sum) for m in metrics.values()):
-        raise RunFailed(
-            'A loss must return a Mean, or a dict of Means and Sums in which "loss" is a Mean. '
-            'Use Mean.of(values), with a value for each sample (reduction="none").'
-        )
-    return mean, metrics
+def has_own_gradients(task: Task) -> bool:
+    return type(task).gradients is not Task.gradients

@@ -12,9 +12,11 @@ from .epochs import Epochs
 from .generators import OwnGenerators
 from .quick_reading import QuickReader
 from .samples import BatchMaker, transformed
+from .sampling import Draw, TrainingSet
 from .workers import LoadError, load, load_repeatedly
 
 Part = tuple[int, Sequence[int]]  # a batch: its first sample's place in the run, and the indices
+Request = tuple[int | None, list[Part]]  # the epoch, if it is for training, and its parts
 HOW_TO_SKIP = "If a few samples cannot be read, data.skip_unreadable=N leaves up to N of them out."
 HOW_TO_COLLATE = "If samples differ in size, data.collate must pad them, or keep them in lists."
 LEAST_QUICK_BATCH = 8  # a smaller one gains nothing from quick_reading.py
@@ -42,13 +44,22 @@ class IndexedSplit(Split):
         self.quick = QuickReader(dataset, transform, self.generators)
 
     def train_batches(self, plan: Plan, start: int) -> Iterator[list[Batch]]:
-        def requests() -> Iterator[list[Part]]:
-            shares = plan.shares()
-            for step, batch in enumerate(self.order(plan, start), start):
-                yield [(step * plan.batch_size + s.start, batch[s].tolist()) for s in shares]
+        steps = self.size // plan.batch_size
+        order = enumerate(self.order(plan, start), start)
+        draws = (Draw(step, step // steps, step * plan.batch_size, each) for step, each in order)
+        return self.drawn_batches(plan, draws)
 
-        reader = _Reader(self, ("sample", "train", plan.seed), plan, has_epochs=True)
+    def drawn_batches(self, plan: Plan, draws: Iterator[Draw]) -> Iterator[list[Batch]]:
+        def requests() -> Iterator[Request]:
+            for draw in draws:
+                shares = plan.shares(len(draw.indices))
+                yield draw.epoch, [(draw.place + s.start, draw.indices[s].tolist()) for s in shares]
+
+        reader = _Reader(self, ("sample", "train", plan.seed), plan)
         return load(reader, requests(), plan, plan.num_workers)
+
+    def as_dataset(self) -> Dataset:
+        return TrainingSet(self.dataset, self.indices)
 
     def order(self, plan: Plan, start: int) -> Iterator[np.ndarray]:
         return plan.train_indices(self.size, start, self.weights)
@@ -57,7 +68,7 @@ class IndexedSplit(Split):
         wanted = plan.eval_indices(self.size)
         reader, requests = (
             _Reader(self, ("sample", "evaluate"), plan),
-            [[(r.start, r)] for r in wanted],
+            [(None, [(r.start, r)]) for r in wanted],
         )
         batches = load_repeatedly(self, reader, requests, plan)
         for (batch,), indices in zip(batches, wanted, strict=True):
@@ -82,20 +93,15 @@ class IndexedSplit(Split):
 
 
 class _Reader(Dataset):
-    def __init__(
-        self, split: IndexedSplit, purpose: tuple, plan: Plan, has_epochs: bool = False
-    ) -> None:
+    def __init__(self, split: IndexedSplit, purpose: tuple, plan: Plan) -> None:
         self.split, self.purpose, self.plan = split, purpose, plan
-        self.epoch_size = has_epochs and split.size - split.size % plan.batch_size
         self.index: int | None = None  # of the sample that is being read
         self.knows_generators = False
 
-    def __getitem__(self, request: list[Part]) -> list[Batch] | LoadError:
-        split = self.split
+    def __getitem__(self, request: Request) -> list[Batch] | LoadError:
+        split, (epoch, parts) = self.split, request
         try:
-            if self.epoch_size and split.epochs.go_to(
-                request[0][0] // self.epoch_size, self.plan.seed
-            ):
+            if epoch is not None and split.epochs.go_to(epoch, self.plan.seed):
                 self.knows_generators = False
         except Exception as error:
             return LoadError(error, f"Rank {self.plan.rank}, starting an epoch,")
@@ -103,10 +109,10 @@ class _Reader(Dataset):
             if not self.knows_generators:
                 self.knows_generators = True
                 split.generators.search()
-                batches = [self._batch(*part) for part in request]
+                batches = [self._batch(*part) for part in parts]
                 if not split.generators.search():  # or they were read with an unseeded one
                     return batches
-            return [self._batch(*part) for part in request]
+            return [self._batch(*part) for part in parts]
         except Exception as error:
             if self.index is None:
                 where = f"Rank {self.plan.rank}, joining samples into a batch,"

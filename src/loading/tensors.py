@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from itertools import count, islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
 
 from ..engine.data import Batch, Plan, Split
 from ..utils import seeding
 from ..utils.errors import Refused
+from .sampling import Draw
 
 SIZE_LIMIT = 8 * 2**30  # bytes of one split, on every rank's device
 CHUNK_ELEMENTS = 2**22  # prepared at once, so that a step costs few kernel launches
@@ -56,11 +59,23 @@ class TensorSplit(Split):
             yield from islice(self._prepare(indices, plan), skip, None)
             skip = 0
 
+    def drawn_batches(self, plan: Plan, draws: Iterator[Draw]) -> Iterator[list[Batch]]:
+        self._move(plan.device)
+        for draw in draws:
+            seeding.seed_all("augment", plan.seed, draw.step, device=plan.device)
+            yield from self._prepare(torch.from_numpy(draw.indices)[None], plan)
+
+    def as_dataset(self) -> Dataset:
+        whole: Any = TensorDataset(*(tensor.cpu() for tensor in self.tensors))
+        if len(self.tensors) > 1:
+            whole.targets = whole.labels = whole.tensors[1]
+        return whole
+
     def _prepare(self, indices: Tensor, plan: Plan) -> Iterator[list[Batch]]:
         """`indices` has a row for each step."""
         if plan.device.type == "cuda":
             indices = indices.pin_memory().to(plan.device, non_blocking=True)
-        shares = plan.shares()
+        shares = plan.shares(indices.shape[1])
         own = slice(shares[0].start, shares[-1].stop)
         own_indices = indices[:, own].flatten()
         if self.augment is None:

@@ -1,7 +1,6 @@
 """Builds a run. `components` makes what the loop works on, from top to bottom."""
 
 import gc
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,15 +21,16 @@ from ..engine.state import State
 from ..engine.step import TrainStep
 from ..engine.stopping import Goal, Patience
 from ..engine.task import Task
-from ..loading.overfit import one_batch
 from ..utils import activity
 from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import muted, warn
 from . import sections
 from .config import Config, schema
 from .preflight import Trial
+from .training_data import for_training
 
 STREAM_VAL_EVERY = 1000  # a stream has no epochs
+LENGTHS = ("total_steps", "steps_per_epoch")  # `for_training` adds these to the data's info
 Saved = Mapping[str, Any]  # a checkpoint
 
 
@@ -51,19 +51,17 @@ class Components:
 
 @activity.slow(sections.BUILDING)
 def components(config: Config, data: Data, device: torch.device, saved: Saved | None) -> Components:
-    """The components of a new run, or of the one in the checkpoint `saved`."""
+    """The components of a new run, or of the one in `saved`. `data` is from `for_training`."""
     # How the ranks share the work, and how long it takes.
     trainer, plan = schema.trainer(config), sections.plan(config, device)
     if saved and "order" not in saved.get("data", ()):
         plan = replace(plan, shuffles_large_sets=True)
     strategy, step_class = strategy_for(config, plan), _step_class(config)
-    plan, size = strategy.plan, data.splits["train"].size
-    epoch = STREAM_VAL_EVERY if size is None else size // plan.batch_size
-    total = trainer.max_steps or _steps_for_tokens(trainer, data, plan)
-    total = total or (trainer.max_epochs or 0) * epoch
+    plan, lengths = strategy.plan, {name: data.info[name] for name in LENGTHS}
+    total, epoch = lengths["total_steps"], lengths["steps_per_epoch"] or STREAM_VAL_EVERY
 
     # The user's code.
-    optimizer, schedule = sections.optimizer(config), sections.schedule(config, total)
+    optimizer, schedule = sections.optimizer(config, lengths), sections.schedule(config, lengths)
     callbacks = sections.callbacks(config, data.info)
     task = _task(config, data, strategy, saved)
     step_class.prepare(task)
@@ -122,17 +120,6 @@ def restored_task(config: Config, info: Mapping[str, Any], strategy: DDP, saved:
     return sections.restore(_task(config, Data({}, info), strategy, saved), saved)
 
 
-def _steps_for_tokens(trainer: TrainerConfig, data: Data, own_plan: Plan) -> int:
-    if trainer.max_tokens is None:
-        return 0
-    if "tokens_per_sample" not in data.info:
-        raise Refused(
-            "trainer.max_tokens needs data whose info has tokens_per_sample. "
-            "Set trainer.max_steps instead."
-        )
-    return math.ceil(trainer.max_tokens / (own_plan.batch_size * data.info["tokens_per_sample"]))
-
-
 def _state(config: Config, learner: Learner, validates: bool) -> State:
     checkpoint, stop = schema.checkpoint(config), schema.early_stop(config)
     assert checkpoint.monitor and checkpoint.mode  # the checks have filled them in
@@ -146,26 +133,6 @@ def _state(config: Config, learner: Learner, validates: bool) -> State:
 
 
 # ---- Refusing early what would otherwise fail an epoch or a queue later
-
-
-def for_training(config: Config, made: Data) -> Data:
-    """Refuses data that cannot be trained on."""
-    for name in ("train", *validation_splits(made)):
-        if name not in made.splits or made.splits[name].size == 0:
-            raise Refused(f"The data has no {name} samples. Add some, or check data.root.")
-    size, batch_size = made.splits["train"].size, config["data"]["batch_size"]
-    if size is not None and size < batch_size:
-        raise Refused(
-            f"The training set has {size} samples, fewer than one batch of {batch_size}. "
-            f"Set data.batch_size={size} or less."
-        )
-    if size is None and not any(map(config["trainer"].get, ("max_steps", "max_tokens"))):
-        raise Refused("A stream has no epochs. Set trainer.max_steps.")
-    for extra in extras.in_use(config):
-        extra.check_data(made)
-    if config["trainer"]["overfit"]:
-        return one_batch(made, batch_size)
-    return made
 
 
 def tried(config: Config, data: Data, device: torch.device, saved: Saved | None) -> Components:

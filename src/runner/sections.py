@@ -31,6 +31,7 @@ from ..utils.logging.logger import Logger
 from ..utils.logging.wandb import Wandb
 from ..utils.run_folder import find_checkpoint
 from .config import (
+    ORDER_KEYS,
     PLAN_KEYS,
     SCHEDULER_KEYS,
     Config,
@@ -57,13 +58,27 @@ RUN_LENGTH_ARGUMENTS = ("total_steps", "T_max", "num_training_steps")  # of sche
 def data(config: Config, stored: Mapping[str, Any] | None = None, evaluating: bool = False) -> Data:
     """`stored` is what a checkpoint knows of its data."""
     seeding.seed_all("data")  # not the run's seed: all runs must get the same splits
-    section = {key: value for key, value in _filled(config)["data"].items() if key not in PLAN_KEYS}
+    ours = (*PLAN_KEYS, *ORDER_KEYS)
+    section = {key: value for key, value in _filled(config)["data"].items() if key not in ours}
     trained_on = stored["info"] if stored and evaluating else None
     with context.entered(context.Context(plan(config, CPU), stored)):
         made = _bound("data", section, {"trained_on": trained_on})()
         if isinstance(made, Dataset):
             made = from_datasets(made, trained_on=trained_on)
     return _expect("data", made, Data, "a Data or a Dataset")
+
+
+def sampler(section: Mapping[str, Any], dataset: Dataset) -> Any:
+    """It gets the dataset as its first argument, unless the config gives that, as for `weights`."""
+    if not (isinstance(section, Mapping) and "_target_" in section):
+        raise Refused(
+            "A sampler is a section with a _target_, such as torch.utils.data.RandomSampler."
+        )
+    inner = section.get("sampler")  # of torch's BatchSampler
+    given = {"sampler": sampler(inner, dataset)} if isinstance(inner, Mapping) else {}
+    target = _partial({key: value for key, value in section.items() if key not in given})
+    first = next(iter(inspect.signature(target.func).parameters), None)
+    return target(**given) if first in section or target.args else target(dataset, **given)
 
 
 def plan(config: Config, device: torch.device) -> Plan:
@@ -151,22 +166,41 @@ def new_task(config: Config, data: Data, own_plan: Plan) -> Task:
 
 def _load_what_fits(model: nn.Module, source: str, config: Config) -> None:
     path = find_checkpoint(source)
-    saved = _whole_model(path, model, config)
+    part = config["init_part"] or "model"
+    saved, others = _part_of(path, part, model, config)
     problems = weights.misfits(model.state_dict(), saved)
     fitting = {name: value for name, value in saved.items() if name not in problems}
     listed = first_few(list(problems.values()))
     if not any(name in fitting for name, _ in model.named_parameters()):
         raise Refused(f"init_from: no weight in {path} fits this model:{listed}")
     model.load_state_dict(fitting, strict=False)
-    say(f"Starting from {len(fitting)} tensors of {path}.")
+    say(f"Starting from {len(fitting)} tensors of {path}, from its task's `{part}`.")
+    if others and not config["init_part"]:
+        warn(f"That task also has {' and '.join(others)}. To start from it: init_part={others[0]}")
     if problems:
         warn(f"These do not fit, so they keep their initial values:{listed}")
 
 
-def _whole_model(path: Path, model: nn.Module, config: Config) -> Mapping[str, Any]:
-    """The checkpoint's model, with any frozen weights that it has left out."""
-    saved = checkpoint_file.read(path)
-    wanted, own = weights.split(saved.get("left_out", {}))["model"], model.state_dict()
+def _part_of(
+    path: Path, part: str, model: nn.Module, config: Config
+) -> tuple[dict[str, Any], list[str]]:
+    """The tensors of one attribute of the stored task, and the other attributes that would fit."""
+    saved, own = checkpoint_file.read(path), model.state_dict()
+    names = [*weights.by_name(saved), *saved.get("left_out", ())]
+    first = next(iter(dict(model.named_parameters())), "")
+    fitting = [name.removesuffix(f".{first}") for name in names if name.endswith(f".{first}")]
+    fitting = [each for each in fitting if not each.startswith("model.")]
+    # torch's AveragedModel keeps the model as `module`.
+    prefix = f"{part}.module." if f"{part}.module" in fitting else f"{part}."
+    if not any(name.startswith(prefix) for name in names):
+        known = ", ".join(sorted({name.partition(".")[0] for name in names}))
+        raise Refused(f"init_part={part}, but the task in {path} has only: {known}.")
+
+    def inside(tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+    others = [name for each in fitting if (name := each.removesuffix(".module")) != part]
+    wanted = inside(saved.get("left_out", {}))  # frozen weights
     if weights.hashes({name: own[name] for name in wanted if name in own}) != wanted:
         with seeding.preserved():  # this model has others, so that run's own must be built
             stored = masks.revealed(upgraded(saved["config"]), lambda: config)
@@ -175,36 +209,44 @@ def _whole_model(path: Path, model: nn.Module, config: Config) -> Mapping[str, A
                 trust.check(built, path, named=[f"_target_={t}" for t in find_targets(config)])
             theirs = task(stored, saved["data"]["info"], CPU)
         weights.restore(theirs, saved)
-        return theirs.model.state_dict()
-    return {name: own[name] for name in wanted} | saved["model"]
+        return inside(theirs.state_dict()), others
+    return {name: own[name] for name in wanted} | inside(weights.by_name(saved)), others
 
 
 # ---- The optimizer and the schedule
 
 
-def optimizer(config: Config) -> OptimizerFactory:
-    return _partial(_filled(config)["optimizer"])
+def optimizer(config: Config, lengths: Mapping[str, Any]) -> OptimizerFactory:
+    target = _partial(section := _filled(config)["optimizer"])
+    asked_for = inspect.signature(target).parameters
+    target.keywords.update(
+        {k: v for k, v in lengths.items() if k in asked_for and k not in section}
+    )
+    return target
 
 
-def schedule(config: Config, total: int) -> Schedule:
+def schedule(config: Config, lengths: Mapping[str, Any]) -> Schedule:
     section = _filled(config)["schedule"]
     if "optimizer" not in inspect.signature(_target(section)).parameters:
-        return _bound("schedule", section, {})()
+        return _bound("schedule", section, lengths)()
     if section.get("mode") == "max" and "monitor" not in section:
         raise Refused("schedule.mode is max. Say of what: +schedule.monitor=val/accuracy")
     ours = {key: section[key] for key in SCHEDULER_KEYS if key in section}
     theirs = {key: value for key, value in section.items() if key not in ours}
-    return TorchSchedule(**ours, make=partial(_scheduler, theirs, total))
+    return TorchSchedule(**ours, make=partial(_scheduler, theirs, lengths))
 
 
-def _scheduler(section: Mapping[str, Any], total: int, optimizer: Any) -> Any:
+def _scheduler(section: Mapping[str, Any], lengths: Mapping[str, Any], optimizer: Any) -> Any:
     """SequentialLR and ChainedScheduler hold further schedulers, which need the optimizer too."""
     given = {"optimizer": optimizer}
     if "schedulers" in section:
-        given["schedulers"] = [_scheduler(each, total, optimizer) for each in section["schedulers"]]
-    lengths = {} if "epochs" in section else dict.fromkeys(RUN_LENGTH_ARGUMENTS, total)
+        given["schedulers"] = [
+            _scheduler(each, lengths, optimizer) for each in section["schedulers"]
+        ]
+    facts = dict.fromkeys(RUN_LENGTH_ARGUMENTS, lengths["total_steps"])
+    facts = ({} if "epochs" in section else facts) | {"steps_per_epoch": lengths["steps_per_epoch"]}
     rest = {key: value for key, value in section.items() if key not in given}
-    return _bound("schedule", rest, lengths, **given)()
+    return _bound("schedule", rest, facts, **given)()
 
 
 # ---- Callbacks and the tracker

@@ -8,6 +8,7 @@ and gets reported, instead of pairing up with one of ours: torch's default group
 import gc
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,11 +28,14 @@ NEVER = timedelta(days=7)  # the watchdog decides when a wait is too long, and s
 
 @dataclass
 class _Groups:
+    store: Any = None
+    meetings: int = 0  # calls of `all_come_within`
     task: Any = None
     gradients: Any = None
     control: Any = None
     alone: bool = False  # in evaluation and rank-0 work, where no other rank keeps pace
     to_allow_gather: str = ""  # in a step whose batch comes in pieces: the setting that ends that
+    gather_pieces: Callable[[Tensor], Tensor] | None = None  # there, while the loss runs
     gathers: int = 0  # calls of `gather` that communicated
     before_waiting: Callable[[], None] | None = None  # for a strategy whose ranks serve one another
 
@@ -50,7 +54,7 @@ def connect(store: dist.Store, rank: int, world_size: int, device: torch.device)
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=world_size, timeout=NEVER
             )
-        groups.task = dist.group.WORLD
+        groups.store, groups.task = store, dist.group.WORLD
         groups.gradients = dist.new_group(backend="nccl" if cuda else "gloo", timeout=NEVER)
         groups.control = dist.new_group(backend="gloo", timeout=NEVER)
     if cuda:
@@ -111,6 +115,18 @@ def all_reduce_max(values: Sequence[float]) -> list[float]:
     with activity.timed("waiting"):
         dist.all_reduce(tensor, dist.ReduceOp.MAX, _control())
     return tensor.tolist()
+
+
+def all_come_within(seconds: float) -> bool:
+    """A barrier that the others may never reach. Unlike a collective, it can be given up."""
+    if not connected():
+        return True
+    groups.meetings += 1
+    key, deadline = f"meeting/{groups.meetings}", time.monotonic() + seconds
+    groups.store.add(key, 1)
+    while groups.store.add(key, 0) < world_size() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return groups.store.add(key, 0) == world_size()
 
 
 def all_equal(value: Any) -> bool:
@@ -229,10 +245,13 @@ def gather(tensor: Tensor) -> Tensor:
     """
     if groups.alone:
         return tensor
+    if groups.gather_pieces:
+        groups.gathers += 1
+        return groups.gather_pieces(tensor)
     if groups.to_allow_gather:
         raise Refused(
-            "This task calls gather(), which needs the whole batch at once. "
-            f"Set {groups.to_allow_gather}."
+            "This task calls gather() outside its loss, where it would see only some pieces of the "
+            f"batch. Call it in the loss, or set {groups.to_allow_gather}."
         )
     if world_size() == 1:
         return tensor

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import distributed
 
 Sums = dict[str, list[Any]]  # by name: [total, count] of a Mean, or [total] of a Sum
+TERM = "\0"  # between a metric's name and the number of one of its terms
 
 
 class samples_in_batch:
@@ -23,15 +25,62 @@ class samples_in_batch:
         self.size = size
 
     def __enter__(self) -> None:
-        samples_in_batch.now = self.size
+        self.before, samples_in_batch.now = samples_in_batch.now, self.size
 
     def __exit__(self, *_: object) -> None:
-        samples_in_batch.now = 1
+        samples_in_batch.now = self.before
+
+
+class _Arithmetic:
+    """What `Mean` and `Terms` have in common: they can be scaled, and added up."""
+
+    @property
+    def terms(self) -> "tuple[Mean, ...]":
+        raise NotImplementedError
+
+    def __add__(self, other: Any) -> "Mean | Terms":
+        if not isinstance(other, _Arithmetic | Tensor | int | float | np.number):
+            return NotImplemented
+        if isinstance(other, int) and other == 0:  # with which `sum` begins
+            return self * 1
+        if not isinstance(other, _Arithmetic):
+            if isinstance(other, Tensor) and other.numel() != 1:
+                raise ValueError(
+                    "Only a single number can be added to a Mean. Use Mean.of(values)."
+                )
+            other = Mean.of(torch.as_tensor(other).reshape(()))  # so it counts once for the batch
+        return Terms((*self.terms, *other.terms))
+
+    def __mul__(self, factor: Any) -> "Mean | Terms":
+        if not isinstance(factor, Tensor | int | float | np.number):
+            return NotImplemented
+        scaled = tuple(
+            Mean(torch.as_tensor(term.total * factor), term.count) for term in self.terms
+        )
+        return scaled[0] if len(scaled) == 1 else Terms(scaled)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Mean | Terms":
+        return self * -1
+
+    def __sub__(self, other: Any) -> "Mean | Terms":
+        return self + -other
+
+    def __rsub__(self, other: Any) -> "Mean | Terms":
+        return -self + other
+
+    def __truediv__(self, divisor: Any) -> "Mean | Terms":
+        return self * (1 / divisor)
 
 
 @dataclass(frozen=True)
-class Mean:
-    """An average that is still a sum and a count, so that ranks can add theirs up."""
+class Mean(_Arithmetic):
+    """An average that is still a sum and a count, so that ranks can add theirs up.
+
+    Means can be scaled and added, as in `Mean.of(a) + 0.5 * Mean.of(b) + penalty`. Each term then
+    keeps its own count, over the whole batch.
+    """
 
     total: Tensor
     count: Tensor | float
@@ -53,9 +102,25 @@ class Mean:
             return Mean(values * samples_in_batch.now, samples_in_batch.now)
         return Mean(values.sum(), values.numel())
 
+    @property
+    def terms(self) -> "tuple[Mean, ...]":
+        """As a sum of means, it has just one."""
+        return (self,)
+
     def detach(self) -> "Mean":
         """The same mean, without its gradient."""
         return Mean(_detached(self.total), _detached(self.count))
+
+
+@dataclass(frozen=True)
+class Terms(_Arithmetic):
+    """A sum of means. Each is divided by its own count, once that is known for all ranks."""
+
+    means: tuple[Mean, ...]
+
+    @property
+    def terms(self) -> tuple[Mean, ...]:
+        return self.means
 
 
 @dataclass(frozen=True)
@@ -74,6 +139,15 @@ class Sum:
 
 
 Metrics = dict[str, Mean | Sum]
+
+
+def term_by_term(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives each term of a sum a name of its own. `all_reduce` adds their means up again."""
+    apart = {}
+    for name, metric in metrics.items():
+        apart[name], *further = metric.terms if isinstance(metric, Terms) else [metric]
+        apart |= {f"{name}{TERM}{number}": term for number, term in enumerate(further, 1)}
+    return apart
 
 
 @dataclass(frozen=True)
@@ -132,14 +206,15 @@ class MetricAccumulator:
     def all_reduce(self) -> dict[str, float]:
         """A collective: the means and sums over all ranks since the last call."""
         sums, self._sums = self.all_gather_sums(), {}
-        values = {}
+        values: dict[str, float] = {}
         # Sorted, since the order in which the names arrive may depend on the ranks.
         for name in sorted(sums, key=lambda name: (not name.endswith("loss"), name)):
             total, *count = (terms[0] for terms in sums[name])
+            name = name.partition(TERM)[0]
             if not count:
                 values[name] = total
             elif count[0]:
-                values[name] = total / count[0]
+                values[name] = values.get(name, 0.0) + total / count[0]
         return values
 
     def restore(self, sums: Sums) -> None:

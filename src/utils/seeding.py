@@ -48,17 +48,29 @@ def generator(*parts: int | str) -> np.random.RandomState:
     return np.random.RandomState(derive(*parts) % 2**32)
 
 
+def bookmark(device: torch.device | None = None) -> Callable[[], None]:
+    """Returns a function that takes all generators back to where they are now."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    gpu = torch.cuda.get_rng_state(device) if device and device.type == "cuda" else None
+
+    def go_back() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if device and gpu is not None:
+            torch.cuda.set_rng_state(gpu, device)
+
+    return go_back
+
+
 @contextmanager
 def preserved(device: torch.device | None = None) -> Iterator[None]:
     """Gives a caller its generators back, so that its own draws do not repeat after each call."""
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = [device] if device and device.type == "cuda" else []
+    go_back = bookmark(device)
     try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
+        yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        go_back()
 
 
 def host_state() -> tuple:

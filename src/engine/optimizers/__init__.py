@@ -25,6 +25,8 @@ def build(factory: OptimizerFactory, groups: list[Group], task: Task) -> Optimiz
         options = {k: v for k, v in group.items() if k not in ("optimizer", "frozen_steps")}
         by_factory.setdefault(group.get("optimizer") or factory, []).append(options)
     built = [_build_one(each, own_groups, task) for each, own_groups in by_factory.items()]
+    if len(built) > 1 and any(map(needs_closure, built)):
+        raise Refused("An optimizer that needs a closure cannot share a phase. Give it its own.")
     return built[0] if len(built) == 1 else Combined(built)
 
 
@@ -58,13 +60,6 @@ def _build_one(factory: OptimizerFactory, groups: list[Group], task: Task) -> Op
     if "task" in left_open and arguments["task"].default is inspect.Parameter.empty:
         extra["task"] = task
     optimizer = factory(groups, **extra)
-
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        raise Refused(
-            f"{type(optimizer).__name__} needs a closure, to compute the loss several times in a "
-            "step. The engine computes it once. Choose another optimizer."
-        )
     _start_momentum_at_zero(optimizer)
     if _has_modes(optimizer):
         optimizer.train()  # type: ignore[attr-defined]
@@ -114,6 +109,12 @@ def can_have_graph(device: torch.device) -> bool:
 def is_capturable(optimizer: Optimizer) -> bool:
     options = [getattr(part, "defaults", {}) for part in parts(optimizer)]
     return all(each.get("fused") or each.get("capturable") for each in options)
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """As LBFGS does, to compute the loss several times in a step."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def may_draw(optimizer: Optimizer) -> bool:

@@ -16,6 +16,7 @@ from ...engine.task import Task
 from ...loading.tensors import TensorSplit
 from ...runner import build, sections
 from ...runner.config import Config, schema
+from ...runner.training_data import for_training
 from ...utils import distributed, seeding, signals
 from ...utils.logging.console import muted
 from ...utils.logging.logger import Loggers
@@ -101,7 +102,7 @@ class Probe:
         }
         distributed.on_rank_zero("making a folder", lambda: folder.mkdir(exist_ok=True))
         with muted():
-            built = build.components(config, Data(splits), self.device, saved)
+            built = build.components(config, for_training(config, Data(splits)), self.device, saved)
             state, timeout = built.state, built.trainer.timeout
             loop.train(
                 built.trainer,

@@ -105,6 +105,8 @@ class GraphedStep(TrainStep):
         self.graph, self.recorded_phases = None, self.learner.active_phases
         # DDP reads timers back from the GPU during its first ten passes.
         self.warmup_left = 11 if distributed.connected() else 3
+        if any(phase.has_own_method for phase in self.learner.phases):
+            self.give_up("a graph cannot repeat a pass with the same random numbers")
         if distributed.connected() and any(map(may_draw, self.optimizers)):
             self.give_up("a graph cannot give an optimizer the same noise on all ranks")
 
@@ -130,6 +132,9 @@ class GraphedStep(TrainStep):
         found = []
         if not all(map(is_capturable, self.optimizers)):
             found.append("its optimizer is neither fused nor capturable")
+        is_in_pieces = distributed.connected() or len(batches) > 1
+        if is_in_pieces and any(phase.batch_loss.has_had_terms for phase in self.learner.phases):
+            found.append("the terms of its loss are counted on the CPU")
         if wandb_calls.calls.watching:
             found.append("wandb.watch has added hooks")
         for warning in caught:

@@ -6,12 +6,11 @@ has the step. sharding.py has the set-up, and whole_weights.py has validation an
 
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -20,7 +19,8 @@ from ...engine.config import TrainerConfig
 from ...engine.data import Batch, Data, NoSamples, Plan
 from ...engine.ddp import DDP, MakeTask
 from ...engine.loss_module import TINY, LossModule, ParallelLoss, zero_gradients
-from ...engine.task import Loss, Task
+from ...engine.phases import TrainedPhase
+from ...engine.task import Task
 from ...engine.weights import by_name, lazy, take_shapes
 from ...runner import sections
 from ...runner.config import Config
@@ -81,9 +81,8 @@ class FSDP(DDP):
         self.names = {weight: name for name, weight in task.named_parameters()}
         super().set_up(task)
 
-    def wrap(
-        self, loss: Callable[[Batch], Loss], weights: list[nn.Parameter], scaler: torch.GradScaler
-    ) -> ParallelLoss:
+    def wrap(self, phase: TrainedPhase) -> ParallelLoss:
+        loss, weights, scaler = phase.batch_loss, phase.weights, phase.scaler
         # FSDP sets a shard's gradient itself, so this hook runs only if the loss uses the shard.
         for weight in filter(dtensors.is_dtensor, set(weights) - self.hooked):
             weight.register_hook(partial(_used_outside_its_block, self.names[weight]))
@@ -98,6 +97,14 @@ class FSDP(DDP):
     @contextmanager
     def in_step(self) -> Iterator[None]:
         with super().in_step(), self.updating, _explaining_shards():
+            yield
+
+    @contextmanager
+    def same_noise(self, purpose: str) -> Iterator[None]:
+        """Code in here gets the shards, perhaps before the phase's first backward pass."""
+        self.updating.close()
+        self.updating.enter_context(shard_updates.updating())
+        with super().same_noise(purpose):
             yield
 
     def whole_weights(self, task: Task, with_gradients: bool = False) -> AbstractContextManager:

@@ -51,11 +51,11 @@ class SkippingStep(TrainStep):
 
     def _keep_copies(self) -> None:
         tensors = [t for phase in self.phases for t in loss_scale_state(phase.scaler, self.device)]
-        if has_after_step(self.task):  # it may keep a moving average
+        # Both may change weights: `after_step` a moving average, and a method as SAM does.
+        if has_after_step(self.task) or any(phase.has_own_method for phase in self.phases):
             tensors += self.task.parameters()
         self.backups: list[Callable[[], None]] = []
-        # A phase has already stepped by the time that a later one turns out to be bad.
-        for phase in self.phases[:-1]:
+        for phase in self._early_phases():
             tensors += phase.weights
             if _skips_on_device(phase):
                 tensors += _state_tensors(phase)
@@ -65,21 +65,28 @@ class SkippingStep(TrainStep):
         self.known = {id(tensor): dtensors.local(tensor).data for tensor in tensors}
         self.before = Snapshot.of(self.task, {"engine": self.known}, with_buffers=True)
 
+    def _early_phases(self) -> list[TrainedPhase]:
+        """Those that have stepped by the time that a later pass turns out to be bad."""
+        return [each for each in self.phases if each is not self.phases[-1] or each.needs_closure]
+
     def backward(self, phase: TrainedPhase, batches: list[Batch]) -> list[Metrics]:
-        """Then judges the phase's loss and gradients."""
         measured = super().backward(phase, batches)
-        gradients = [weight.grad for weight in phase.weights if weight.grad is not None]
-        if not phase.scaler.is_enabled():  # in fp16, gradients that overflow are nothing unusual
-            self._note(~nn.utils.get_total_norm(map(values_of, gradients)).isfinite())
         for loss in (metrics["loss"] for metrics in measured):
             if isinstance(loss.total, Tensor) and loss.total.device == self.device:
                 self._note(~loss.total.isfinite() & (loss.count != 0))  # type: ignore[union-attr]
+        return measured
+
+    def clip(self, phase: TrainedPhase) -> list[Metrics]:
+        """First, the ranks come to a verdict on the phase's losses and gradients."""
+        gradients = [weight.grad for weight in phase.weights if weight.grad is not None]
+        if not phase.scaler.is_enabled():  # in fp16, gradients that overflow are nothing unusual
+            self._note(~nn.utils.get_total_norm(map(values_of, gradients)).isfinite())
         if distributed.connected():
             with activity.timed("waiting"):
                 dist.all_reduce(self.bad, dist.ReduceOp.MAX, distributed.groups.gradients)
         if phase.scaler.is_enabled() and gradients:  # the scaler skips the update if it finds a NaN
             gradients[0].mul_(torch.where(self.bad > 0, torch.nan, 1.0))
-        return measured
+        return super().clip(phase)
 
     def _note(self, is_bad: Tensor) -> None:
         self.bad.masked_fill_(is_bad.reshape(()).to(self.device), 1)
@@ -96,7 +103,7 @@ class SkippingStep(TrainStep):
     def _undo_if_bad(self) -> Metrics:
         bad, before = self.bad > 0, self.before
         pairs = [(before.objects[path], copy) for path, copy in before.contents.items()]
-        for phase in filter(_skips_on_device, self.phases[:-1]):
+        for phase in filter(_skips_on_device, self._early_phases()):
             new = (dtensors.local(t) for t in _state_tensors(phase) if id(t) not in self.known)
             pairs += [(tensor, torch.zeros_like(tensor)) for tensor in new]  # they began at zero
 

@@ -11,7 +11,7 @@ happens to a slice depends on the rank that has it:
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -26,9 +26,10 @@ from ...engine.config import TrainerConfig
 from ...engine.data import Batch, Plan
 from ...engine.ddp import DDP
 from ...engine.loss_module import TINY, LossModule, ParallelLoss, without_own_backward
+from ...engine.phases import TrainedPhase
 from ...engine.replicas import STATISTICS, running_statistics, work_would_be_dropped
 from ...engine.step import TrainStep
-from ...engine.task import Loss, Task
+from ...engine.task import Task
 from ...engine.weights import checksums, with_sparse_gradients
 from ...utils import distributed, seeding, torch_private
 from ...utils.errors import Refused, RunFailed
@@ -77,7 +78,8 @@ class Slices(DDP):
         self.seeds_inside_step = False  # `seed` treats all ranks alike anyway
         self.to_allow_gather = "trainer.slices=null" if plan.pieces != 1 else ""
         self.steps = self.steps_done = self.phases_done = 0  # of this launch, the run, this step
-        self.phases = 0
+        self.phases, self.has_methods = 0, False
+        self.between_passes = Snapshot({})
         self.loss_changes_weights = False
         self.late_change = torch.zeros((), dtype=torch.bool, device=plan.device)  # of a weight
 
@@ -88,12 +90,12 @@ class Slices(DDP):
         say(f"Each batch is cut in {self.plan.pieces} slices")
         super().set_up(task)
 
-    def wrap(
-        self, loss: Callable[[Batch], Loss], weights: list[nn.Parameter], scaler: torch.GradScaler
-    ) -> ParallelLoss:
+    def wrap(self, phase: TrainedPhase) -> ParallelLoss:
+        loss, weights, scaler = phase.batch_loss, phase.weights, phase.scaler
         if with_sparse_gradients(self.task) & set(weights):
             raise _refusal("Sparse gradients have no fixed order of sums. Set sparse=False")
         self.phases += self.steps == 0  # later calls are for the same phases, after a thaw
+        self.has_methods |= phase.has_own_method
         return SlicedLoss(self, LossModule(loss, weights, scaler, self.plan, False), weights)
 
     def begin_step(self, steps_done: int, attributes: Attributes) -> None:
@@ -111,6 +113,26 @@ class Slices(DDP):
     def seed(self, purpose: int | str) -> None:
         parts = self.plan.seed, self.steps_done, self.phases_done, purpose
         seeding.seed_all("slice", *parts, device=self.plan.device)
+
+    def go_to(self, number: int) -> None:
+        self.states[number].restore()
+        self.seed(number)
+
+    @contextmanager
+    def one_of_several_passes(self, is_first: bool) -> Iterator[None]:
+        """Each gets the same seeds, and sees what the task has changed since the one before."""
+        if is_first:
+            self.at_first_pass = self.phases_done, dict(self.states)
+        later = self.phases_done, self.states
+        self.phases_done, self.states = self.at_first_pass[0], dict(self.at_first_pass[1])
+        if self.phases_done == 0:  # no slice has anything of its own yet
+            self.start = Snapshot.of(self.task, with_buffers=True)
+            self.states = dict.fromkeys(self.states, self.start)
+        elif changed := self.between_passes.changes():
+            raise _refusal(f"gradients() changes {changed[0].name} in a later phase. Take that out")
+        yield
+        if not is_first:
+            self.phases_done, self.states = later
 
     def each_from_the_same_state(self) -> Iterator[int]:
         """Yields the number of each of this rank's slices, once all is ready for it."""
@@ -148,6 +170,8 @@ class Slices(DDP):
             self.loss_changes_weights |= self.steps_done > 0
             self.replicas.broadcast_parameters()
         self.phases_done += 1
+        if self.phases > 1 and self.has_methods:
+            self.between_passes = Snapshot.of(self.task)
         self.seed("update")  # for an optimizer that draws
 
     def _outcome(self, changes: list[Change]) -> tuple[Outcome, Outcome]:
@@ -176,7 +200,7 @@ class Slices(DDP):
             names = dict.fromkeys(name for outcome in everyone for name in outcome)
             differing = [name for name in names if len({each.get(name) for each in everyone}) > 1]
             if differing and not self.trainer.rank_zero_buffers:
-                fix = "gather() and trainer.slices=null"
+                fix = "gather()"
                 raise work_would_be_dropped("slices", self.steps_done + 1, differing, fix)
             self.attributes.spread_changes_of_rank_zero(self.start)
         self._take_buffers_of_rank_zero()
@@ -218,6 +242,7 @@ def _names_used_by(task: Task, method: str, found: set[str]) -> set[str]:
 class SlicedLoss(ParallelLoss):
     def __init__(self, strategy: Slices, module: LossModule, weights: list[nn.Parameter]) -> None:
         self.strategy, self.module, self.weights, plan = strategy, module, weights, strategy.plan
+        self.go_to = lambda piece: strategy.go_to(plan.own_pieces()[piece])
         # Two more terms ride with the gradients: the count, and which weights have had a gradient.
         self.used = torch.zeros(len(weights), device=plan.device)
         by_rank = [replace(plan, rank=rank).own_pieces() for rank in range(plan.world_size)]

@@ -134,5 +134,6 @@ def shared_with_training(stored: Record) -> list[str]:
         name
         for entry in others
         for name in entry["splits"]
+        if not name.startswith("train_")
         if known & set(entry["described"].get("digests", {}).get(key, ()))
     ]

@@ -96,6 +96,10 @@ def _of_branch_point(path: Path, run_dir: object) -> Config:
             "resume=FILE starts a branch from that checkpoint, so it needs a new run_dir=. To "
             "continue the run itself, name its folder: resume=RUN."
         )
+    from ...utils import checkpoint_file  # imports torch
+
+    if checkpoint_file.read(path).get("averaged"):
+        raise Refused(f"{path} is an average, and has no optimizer to resume. Use init_from=.")
     return _of_checkpoint(path) | {"resume": str(path)}
 
 

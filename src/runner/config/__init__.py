@@ -17,6 +17,7 @@ from .upgrading import upgraded
 Config = dict[str, Any]
 # These stand in `data`, but are not for its target.
 PLAN_KEYS = ("batch_size", "eval_batch_size", "num_workers", "skip_unreadable")
+ORDER_KEYS = ("sampler", "batch_sampler", "batch_sizes")  # the same
 SCHEDULER_KEYS = ("warmup_steps", "monitor")  # the same, beside one of torch's schedulers
 RUN_DIR = "${hydra:runtime.output_dir}"  # stays in the config, since a run's folder may move
 

@@ -102,6 +102,7 @@ class RunKeys(TypedDict, total=False):
     run_dir: Required[Name | None]
     resume: Required[Name | None]
     init_from: Required[Fixed[Name | None]]
+    init_part: Required[Fixed[Name | None]]
     trust: Required[bool]
     trainer: TrainerConfig
     checkpoint: CheckpointConfig

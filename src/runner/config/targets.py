@@ -8,12 +8,12 @@ from ...utils.errors import Refused, did_you_mean
 from ...utils.metric_names import is_held_out
 from ...utils.project import PACKAGE
 from ...utils.rules import Index
-from . import PLAN_KEYS, SCHEDULER_KEYS, Config, nested_targets, schema, shown, values
+from . import ORDER_KEYS, PLAN_KEYS, SCHEDULER_KEYS, Config, nested_targets, schema, shown, values
 from .checks import unknown_key
 from .hydra_private import locate
 
 HYDRA_KEYS = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
-# A target's `**held_out_sets` takes only datasets that are named val_* or test_*.
+# A target's `**held_out_sets` takes only datasets that are named val_*, test_* or train_*.
 HELD_OUT_SETS = "held_out_sets"
 OPTIONAL = {"transformers": "hf", "tensorboard": "tensorboard"}  # see pyproject.toml
 
@@ -52,8 +52,9 @@ def _check_section(key: str, section: Config) -> None:
             advice = ""
             if others and isinstance(value, dict):
                 advice = "To score another dataset, name it val_NAME or test_NAME."
+                advice += " To train on it too, name it train_NAME."
             elif key == "data" and _is_held_out_set(name, value):
-                advice = "Further validation and test sets need data=dataset."
+                advice = "Further sets need data=dataset."
             elif ours == SCHEDULER_KEYS:
                 advice = "For one of torch's schedulers, start from schedule=torch."
             known = [f"{key}.{each}" for each in (*named, *ours)]
@@ -63,14 +64,14 @@ def _check_section(key: str, section: Config) -> None:
 def _keys_for_the_runner(key: str) -> tuple[str, ...]:
     """They stand in the section, but its target does not get them."""
     if key == "data":
-        return PLAN_KEYS
+        return (*PLAN_KEYS, *ORDER_KEYS)
     if key.rpartition(".")[0] == "callbacks":
         return ("every",)
     return ()
 
 
 def _is_held_out_set(name: str, value: Any) -> bool:
-    return is_held_out(name) and isinstance(value, dict | None)
+    return (is_held_out(name) or name.startswith("train_")) and isinstance(value, dict | None)
 
 
 def _check_argument(key: str, name: str, value: Any, annotation: Any) -> None:

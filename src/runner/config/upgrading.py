@@ -10,6 +10,7 @@ Config = dict[str, Any]
 # Keys that an older run lacks, with the value that it had in effect.
 LATER_KEYS: Config = {
     "trust": False,
+    "init_part": None,
     "callbacks": {},
     "trainer.max_tokens": None,
     "trainer.rank_zero_buffers": False,

@@ -97,7 +97,9 @@ def _rule(key: str, old: Any, new: Any) -> OnResume:
     rule, parts = schema.on_resume(key), key.split(".")
     if rule is not OnResume.REFUSED or parts[0] != "data" or parts[-1] == "_target_":
         return rule
-    names_samples = len(parts) == 2 or parts[1] == "train" or is_held_out(parts[1])
+    names_samples = (
+        len(parts) == 2 or parts[1].partition("_")[0] == "train" or is_held_out(parts[1])
+    )
     return (
         OnResume.SAME_DATA if names_samples and _is_path(new) and type(old) is type(new) else rule
     )

@@ -32,7 +32,7 @@ def opening(config: Config, ranks: str, built: Components) -> None:
 
     sizes = []
     for name, split in built.data.splits.items():
-        if name == "train" or is_held_out(name):
+        if name.partition("_")[0] == "train" or is_held_out(name):
             sizes.append(f"a stream of {name}" if split.size is None else f"{split.size:,} {name}")
         elif name != "all":
             warn(f"The split {name} is not scored. For that, name it val_{name} or test_{name}.")

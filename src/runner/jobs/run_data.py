@@ -14,17 +14,18 @@ from ...utils import activity, distributed
 from ...utils.errors import Refused, first_few
 from ...utils.logging.console import warn
 from ...utils.rules import OnResume
-from .. import build, sections
+from .. import sections
 from ..config import Config
 from ..sections import CPU
 from ..stored_data import Saved, look, matches_of, sizes
+from ..training_data import for_training
 from .existing_run import Changes, another_experiment, with_rule
 
 
 def to_start(config: Config) -> tuple[Data, Mapping[str, Any]]:
     """The data, and what a checkpoint remembers of it."""
     data = sections.data(config)
-    build.for_training(config, data)  # its refusals come before any sample is read
+    for_training(config, data)  # its refusals come before any sample is read
     stream_checks.check(data.splits, sections.plan(config, CPU))
     about: dict[str, Any] = {
         "info": _info(data),

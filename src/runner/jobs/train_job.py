@@ -23,6 +23,7 @@ from .. import build, sections
 from ..build import Components
 from ..config import masks, schema
 from ..sections import BUILDING
+from ..training_data import for_training
 from . import code_archive, messages, resuming, run_data
 from .existing_run import ExistingRun
 from .job import Job
@@ -76,7 +77,10 @@ class TrainJob(Job):
                 data, about_data = run_data.to_resume(config, saved, existing.changes)
             else:
                 data, about_data = run_data.to_start(config)
-            data = build.for_training(config, data)
+            data = for_training(config, data)
+        # Whatever opens a checkpoint must give the constructors the same values.
+        lengths = {name: data.info[name] for name in build.LENGTHS}
+        about_data = {**about_data, "info": about_data["info"] | lengths}
         offered = [extra.store(data, saved) for extra in extras.in_use(config)]
         stores = [store for store in offered if store]
         built = build.tried(config, data, self.device, saved)
