@@ -7,6 +7,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 if "pytest" in sys.modules:
-    sys.modules["pytest"].register_assert_rewrite("tests.helpers")
+    sys.modules["pytest"].register_assert_rewrite("tests.helpers", "tests.cookbook")
 if "instep" not in sys.modules:
     runpy.run_path(str(ROOT / "src" / "bootstrap.py"))["adopt"]()

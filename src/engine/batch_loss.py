@@ -41,9 +41,7 @@ class BatchLoss:
         self.batches, self.sizes, self.go_to = batches, sizes, go_to
         self.has_own_starts = go_to is not None
         self.piece, self.is_settled = -1, False
-        self.counts: list[Any] | None = (
-            None  # of each term in the whole batch, if there are several
-        )
+        self.counts: list[Any] | None = None  # of each term in the whole batch, if it has several
         self.cache = GatherCache(self._look_ahead, keeps_order=self.has_own_starts)
 
     def __call__(self, batch: Batch) -> tuple[Mean, Metrics]:

@@ -94,8 +94,8 @@ class GatherCache:
             earlier = [first.got[each] for each in trained if each < number]
             if any(each is not None for each in _gradients(first.given[number].sum(), earlier)):
                 raise RunFailed(
-                    "The loss gathers what it has worked out from an earlier gather(). With a batch "
-                    "in pieces, that is too deep. Gather only once, and compute the rest from that."
+                    "The loss gathers what it has worked out from an earlier gather(). That needs "
+                    "the batch in one piece. Gather only once, and compute the rest from that."
                 )
 
         def gradients_of(mean: Mean, now: Pass | Reached) -> list[Tensor]:

@@ -119,9 +119,8 @@ class Method:
         return bool(distributed.all_reduce_max([not is_finite])[0])
 
     def _loss_scale(self) -> float:
-        return (
-            self.phase.scaler.get_scale()
-        )  # a power of two, so it changes no bit. Mostly, it is 1
+        """A power of two, so it changes no bit. Except in fp16, it is 1."""
+        return self.phase.scaler.get_scale()
 
     def _multiply_gradients(self, factor: float) -> None:
         """Into new tensors: the next pass reuses the old memory, and the task may keep these."""

@@ -49,10 +49,8 @@ class TrainedPhase:
         loss = torch.compile(phase.loss) if trainer.compile else phase.loss
         self.batch_loss = BatchLoss(task, loss)
         # See methods.py for these two.
-        self.gradients, self.needs_closure = (
-            phase.gradients,
-            optimizers.needs_closure(self.optimizer),
-        )
+        self.gradients = phase.gradients
+        self.needs_closure = optimizers.needs_closure(self.optimizer)
         self.unscales &= not self.needs_closure  # its closure does that
         self.has_own_method = self.gradients is not None or self.needs_closure
 

@@ -58,9 +58,7 @@ class TrainStep:
         phase.batch_loss.begin(batches, self.sizes, phase.loss.go_to)
         for batch, size in zip(phase.loss.micro_batches(batches), self.sizes, strict=True):
             with precision.autocast(self.device, phase.dtype), samples_in_batch(size):
-                loss, metrics = phase.loss(
-                    batch
-                )  # calls the task's loss: see ddp.py and batch_loss.py
+                loss, metrics = phase.loss(batch)  # the task's loss, by way of batch_loss.py
             loss.backward(inputs=phase.loss.backward_inputs)
             measured.append({name: metric.detach() for name, metric in metrics.items()})
         phase.loss.finish_gradients()

@@ -54,9 +54,8 @@ class _Arithmetic:
     def __mul__(self, factor: Any) -> "Mean | Terms":
         if not isinstance(factor, Tensor | int | float | np.number):
             return NotImplemented
-        scaled = tuple(
-            Mean(torch.as_tensor(term.total * factor), term.count) for term in self.terms
-        )
+        by = factor if isinstance(factor, Tensor) else float(factor)
+        scaled = tuple(Mean(term.total * by, term.count) for term in self.terms)
         return scaled[0] if len(scaled) == 1 else Terms(scaled)
 
     __radd__, __rmul__ = __add__, __mul__

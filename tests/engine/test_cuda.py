@@ -3,6 +3,7 @@
 import pytest
 
 from instep import evaluate, fit, load_config
+from tests import cookbook
 from tests.helpers import TINY, TRAIN, assert_same_run, scores_on, summary
 from tests.nccl import by_hand, two_ranks
 
@@ -26,6 +27,21 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(precision):
 def test_evaluation_gives_the_runs_own_scores():
     run = train("run", "task.ema=0.9")
     assert evaluate(run, ["trainer.gpus=1"]).metrics == scores_on("test", run.metrics)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("fp16", 2e-2)])
+@pytest.mark.parametrize("name", cookbook.METHODS)
+def test_a_new_method_gives_a_plain_loops_weights(name, precision, tolerance, accumulate):
+    listed, step = cookbook.METHODS[name]
+    on_gpu = ["trainer.device=cuda", "trainer.gpus=1", f"trainer.precision={precision}"]
+    cookbook.run([*listed, *on_gpu, f"trainer.accumulate={accumulate}"])
+    cookbook.assert_as_plain("run", cookbook.plain_loop(step), tolerance)
+
+
+def test_sam_repeats_the_gpus_dropout_and_resumes_exactly():
+    on_gpu = ["trainer.device=cuda", "trainer.gpus=1", "trainer.deterministic=true"]
+    cookbook.assert_resumes_exactly(cookbook.settings("SAM", "+model.dropout=0.3", *on_gpu))
 
 
 def test_more_ranks_than_gpus_are_refused(start):

@@ -56,13 +56,9 @@ class KeepsAnObject(SGD):
         self.state[self.param_groups[0]["params"][0]]["helper"] = Opaque()
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "said"),
-    [(torch.optim.LBFGS, "LBFGS needs a closure"), (KeepsAnObject, r"0\.helper is a Opaque")],
-)
-def test_an_optimizer_that_cannot_work_is_refused_at_the_start(optimizer, said):
-    with pytest.raises(Refused, match=said):
-        train("trainer.max_steps=100000", "trainer.val_every=100000", optimizer=optimizer)
+def test_an_optimizer_that_cannot_be_saved_is_refused_at_the_start():
+    with pytest.raises(Refused, match=r"0\.helper is a Opaque"):
+        train("trainer.max_steps=100000", "trainer.val_every=100000", optimizer=KeepsAnObject)
     assert not Path("run").exists()
 
 

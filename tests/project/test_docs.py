@@ -166,6 +166,17 @@ def test_the_recipes_for_your_own_code_work(start, checkout):
     }
 
 
+@pytest.mark.thorough
+def test_the_commands_of_the_cookbook_work(start, checkout):
+    """tests/engine/test_methods.py checks what its code computes."""
+    guide = ROOT / "docs/methods.md"
+    follow(guide)
+    for words in commands(guide):
+        start(sys.executable, *words[1:], env=NO_GPU).ends()
+    assert "train/sharpness" in load_run("runs/sam").history[-1]
+    assert len(list(Path("runs").rglob("summary.json"))) == len(commands(guide))
+
+
 def test_the_three_edits_of_the_tour_work(start, checkout):
     guide = ROOT / "docs/engine.md"
     if "clip_value" in Path("src/engine/step.py").read_text():

@@ -1,10 +1,8 @@
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
 
-from instep import Refused, fit, load_config, load_run
+from instep import fit, load_config, load_run
 from instep.tasks import embedding_scores
 from instep.tasks.retrieval import Retrieval
 from tests.helpers import checkpoint, largest_gap, summary
@@ -23,6 +21,12 @@ def test_negatives_span_the_ranks_with_the_gradient_of_one_process(runs):
     fit(load_config([*SHORT, *SETTINGS, "run_dir=alone"]))
     assert largest_gap(checkpoint(runs / "unbroken")["model"], checkpoint("alone")["model"]) < 1e-5
     assert summary("alone")["best"]["monitor"] == "val/recall@1"
+
+
+def test_negatives_span_the_pieces_of_a_batch():
+    for pieces in (1, 3):
+        fit(load_config([*SHORT, *SETTINGS, f"trainer.accumulate={pieces}", f"run_dir={pieces}x"]))
+    assert largest_gap(checkpoint("3x")["model"], checkpoint("1x")["model"]) < 1e-5
 
 
 def test_recall_and_nmi_equal_scikit_learns(runs):
@@ -65,9 +69,3 @@ def test_blocks_give_the_neighbours_of_the_whole_matrix(monkeypatch):
     assert torch.equal(
         embedding_scores.neighbours(points, 3), torch.cdist(points, points).argsort(1)[:, 1:4]
     )
-
-
-def test_a_task_that_gathers_refuses_accumulation():
-    with pytest.raises(Refused, match=r"trainer\.accumulate=1"):
-        fit(load_config([*SHORT, *SETTINGS, "trainer.accumulate=2"]))
-    assert not Path("runs").exists()

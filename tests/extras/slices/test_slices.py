@@ -21,7 +21,6 @@ from instep import (
     Sum,
     evaluate,
     fit,
-    gather,
     load_config,
 )
 from instep.extras.sweeps.comparison import compare
@@ -312,11 +311,6 @@ def test_the_hash_follows_every_bit_of_the_weights():
 # ---- What cannot keep the promise
 
 
-class Gathers(kit.Scripted):
-    def loss(self, batch):
-        return super().loss(tuple(map(gather, batch)))
-
-
 class ClampsLater(kit.Scripted):
     def misbehave(self, step):
         if step == 5:
@@ -336,7 +330,6 @@ def synced():
         (tiny("trainer.slices=17"), "only 16 samples"),
         (tiny("trainer.gpus=8"), "at most 7 ranks"),
         (tiny(*STREAM, "data.sharded=true"), "shards itself"),
-        (tiny(task=Gathers), "gather.*trainer.slices=null"),
         (tiny("model=bare", model=synced), "SyncBatchNorm"),
     ],
 )
