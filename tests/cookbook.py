@@ -236,6 +236,8 @@ METHODS = {
     "sharp_contrast": (settings("SharpContrast"), sharp(contrast)),
     "two_phases": (settings("TwoPhases"), two_phases),
 }
+# The other two overflow at the first loss scale, so that fp16 skips a step of theirs.
+IN_FP16 = [name for name in METHODS if name not in ("moco", "triplets")]
 
 
 def plain_loop(step, batches=None, clip=None):

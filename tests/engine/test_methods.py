@@ -73,7 +73,7 @@ def test_the_recipes_are_short_and_name_no_rank():
 
 
 @thorough
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", cookbook.IN_FP16)
 def test_fp16_gives_about_the_same(name):
     listed, step = METHODS[name]
     run([*listed, "trainer.precision=fp16", "trainer.accumulate=2"])
