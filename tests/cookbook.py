@@ -77,6 +77,16 @@ class Sums(Task):
         return sum(terms) - Mean.of(logits[rare].tanh()) * torch.tensor(0.3) + penalty
 
 
+class WarmsUp(Classify):
+    """Its second term begins in the second step."""
+
+    def loss(self, batch):
+        loss, (inputs, labels) = super().loss(batch), batch
+        if self.steps_done >= 1:
+            loss = loss + Mean.of(self.model(inputs)[labels != 1].square())
+        return loss
+
+
 class Contrast(Task):
     """Two calls of `gather` with a gradient, in a loss of two terms."""
 
@@ -100,6 +110,24 @@ class TwoPhases(Classify):
         return [sam, Phase(last.parameters())]
 
     sam = staticmethod(book["SAM"].gradients)
+
+
+class Balances(Classify):
+    """Reads norms into Python and into a buffer, and branches on a sum."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.register_buffer("norms", torch.zeros(()))
+
+    def gradients(self, backward):
+        backward()
+        balance(self.model, self.norms)
+
+
+def balance(model, norms):
+    norms += model[0].weight.grad.norm()
+    for weight in model.parameters():
+        weight.grad *= 0.3 / (norms + weight.grad.norm().item()) if weight.grad.sum() > 0.01 else 1
 
 
 class SmallMoCo(book["MoCo"]):
@@ -161,6 +189,12 @@ def pcgrad(model, x, y, kept):
     return losses[0]
 
 
+def balanced(model, x, y, kept):
+    loss = of_loss(entropy)(model, x, y, kept)
+    balance(model, kept.setdefault("norms", torch.zeros(())))
+    return loss
+
+
 def two_phases(model, x, y, kept):
     loss = sharp(entropy, lambda model: model[0])(model, x, y, kept)
     torch.optim.SGD(model[0].parameters(), LR).step()
@@ -183,6 +217,11 @@ def sums(model, x, y, kept):
     some = F.cross_entropy(model(x[y == 0]), y[y == 0])
     penalty = 0.01 * model[0].weight.square().sum()
     return entropy(model, x, y, kept) + 0.5 * some - 0.3 * model(x[4]).tanh().mean() + penalty
+
+
+def warms_up(model, x, y, kept):
+    second = model(x[y != 1]).square().mean() if kept["step"] >= 1 and (y != 1).any() else 0
+    return entropy(model, x, y, kept) + second
 
 
 def contrast(model, x, y, kept):
@@ -226,12 +265,14 @@ UNLABELLED = [
 METHODS = {
     "sam": (settings("SAM"), sharp(entropy)),
     "pcgrad": (settings("PCGrad"), pcgrad),
+    "balances": (settings("Balances"), balanced),
     "adversarial": (settings("Adversarial"), of_loss(adversarial)),
     "distil": (settings("DistilFromTheStart"), of_loss(distil)),
     "moco": (settings("SmallMoCo"), of_loss(moco)),
     "triplets": (settings("Triplets"), of_loss(triplets)),
     "fixmatch": (settings("FixMatch", *UNLABELLED), of_loss(fixmatch)),
     "sums": (settings("Sums"), of_loss(sums)),
+    "warms_up": (settings("WarmsUp"), of_loss(warms_up)),
     "contrast": (settings("Contrast"), of_loss(contrast)),
     "sharp_contrast": (settings("SharpContrast"), sharp(contrast)),
     "two_phases": (settings("TwoPhases"), two_phases),

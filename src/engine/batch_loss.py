@@ -44,6 +44,10 @@ class BatchLoss:
         self.counts: list[Any] | None = None  # of each term in the whole batch, if it has several
         self.cache = GatherCache(self._look_ahead, keeps_order=self.has_own_starts)
 
+    def expect_ranks_without_samples(self) -> None:
+        """They cannot see that the loss has got a second term, so all ranks are asked again."""
+        self.has_had_terms = self.has_had_terms or None
+
     def __call__(self, batch: Batch) -> tuple[Mean, Metrics]:
         """Returns this piece's loss, and all that the task gave, to be logged."""
         self.piece += 1

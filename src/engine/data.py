@@ -34,6 +34,7 @@ class Incomplete:
     batch: Batch
     kept: list[bool]  # for each sample that was asked for
     unreadable: dict[str, str]  # by the sample's name: its error
+    is_tiny: bool = False  # some pieces of the global batch are empty, as all ranks know
 
     def unreadable_in(self, split: str) -> dict[str, str]:
         return {f"{name} of {split}": error for name, error in self.unreadable.items()}
@@ -72,15 +73,15 @@ class Plan:
 
     def own_pieces(self) -> range:
         """The numbers of this rank's pieces of a global batch."""
-        pieces, ranks = self._pieces(), self.world_size
+        pieces, ranks = self.all_pieces(), self.world_size
         return range(pieces * self.rank // ranks, pieces * (self.rank + 1) // ranks)
 
-    def _pieces(self) -> int:
+    def all_pieces(self) -> int:
         return self.pieces or self.world_size * self.accumulate
 
     def shares(self, batch_size: int | None = None) -> list[slice]:
         """Where this rank's pieces lie in a global batch."""
-        size, pieces = batch_size or self.batch_size, self._pieces()
+        size, pieces = batch_size or self.batch_size, self.all_pieces()
         return [slice(size * i // pieces, size * (i + 1) // pieces) for i in self.own_pieces()]
 
     def train_indices(

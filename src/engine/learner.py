@@ -11,7 +11,7 @@ from ..utils.metrics import MetricAccumulator, Metrics
 from . import optimizers, weights
 from .attributes import Attributes
 from .config import TrainerConfig
-from .data import Batch
+from .data import Batch, Incomplete
 from .ddp import DDP
 from .freezing import Freezing
 from .phases import TrainedPhase
@@ -66,6 +66,9 @@ class Learner:
 
     def begin_step(self, batches: list[Batch], steps_done: int) -> None:
         self.skipped.note(batches)
+        if isinstance(batches[0], Incomplete) and batches[0].is_tiny:
+            for phase in self.phases:
+                phase.batch_loss.expect_ranks_without_samples()
         if steps_done in self.freezing.thaws:
             with self.freezing.thawing(steps_done):
                 self._wrap_losses()

@@ -5,13 +5,13 @@ each batch. A resumed run draws all earlier batches again, without reading their
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, islice, tee
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 from torch.utils.data import BatchSampler, Dataset, DistributedSampler, Subset
 
 from ..engine.data import Batch, Incomplete, NoSamples, Plan, Split
@@ -19,7 +19,8 @@ from ..utils import distributed, seeding
 from ..utils.errors import Refused
 from .generators import OwnGenerators
 
-COMPARED_STEPS = 8  # at the start, to see that all ranks draw the same
+COMPARED_STEPS = 8  # at the start, to see that every rank and every resume draws the same
+SYNONYMS = {"targets": "labels", "labels": "targets"}
 ENDLESS = 100_000  # batches beyond one for each sample: a sampler that gives more has no epochs
 
 
@@ -39,16 +40,31 @@ class TrainingSet(Subset):
         super().__init__(dataset, indices)  # type: ignore[arg-type]
 
     def __getattr__(self, name: str) -> Any:
-        """`targets`, `labels`, and whatever else the dataset has one of for each sample."""
+        """Only what is right after the cut. A method or a dict may still count all samples."""
         if name in ("dataset", "indices") or name.startswith("__"):
             raise AttributeError(name)
         whole: Any = self.dataset
-        value = getattr(whole, name)
-        if isinstance(value, list | tuple | np.ndarray | Tensor) and len(value) == len(whole):
-            own = np.asarray(self.indices)
-            value = [value[n] for n in own] if isinstance(value, list | tuple) else value[own]
+        if isinstance(whole, Subset) and not hasattr(whole, name):
+            whole = TrainingSet(whole.dataset, whole.indices)
+        value = getattr(whole, name if hasattr(whole, name) else SYNONYMS.get(name, name))
+        own = np.asarray(self.indices)
+        is_cut = not np.array_equal(own, np.arange(len(whole)))
+        if is_cut and name != "classes" and not isinstance(value, str | Number | None):
+            value = _rows(name, value, own, len(whole))
         setattr(self, name, value)
         return value
+
+
+def _rows(name: str, value: Any, wanted: np.ndarray, size: int) -> Any:
+    if isinstance(value, list | tuple | range) and len(value) == size:
+        return [value[index] for index in wanted]
+    if getattr(value, "shape", ())[:1] == (size,):
+        is_pandas = hasattr(value, "iloc")
+        return value.iloc[wanted].reset_index(drop=True) if is_pandas else value[wanted]
+    raise AttributeError(
+        f"The dataset's `{name}` may count samples as before the validation set was cut. Give the "
+        "dataset a list with an item for each sample, or use `dataset.dataset` and `.indices`."
+    )
 
 
 @dataclass(eq=False)
@@ -63,15 +79,18 @@ class Sampled(Split):
     def __post_init__(self) -> None:
         if not hasattr(self.source, "drawn_batches"):
             raise Refused("A sampler needs samples that have indices. Use a map-style Dataset.")
-        if self.source.weights is not None:
-            raise Refused("data.balanced and a sampler both choose the samples. Turn one off.")
+        if self.source.weights is not None or getattr(self.source, "order_is_computed", False):
+            raise Refused("A sampler would undo data.balanced, or a mixture's weights. Choose one.")
         self.size = self.source.size
-        first = [draw.indices.tolist() for draw in islice(self._draws(), COMPARED_STEPS)]
-        if not distributed.all_equal(first):
+        twice = [self._first_batches(), self._first_batches()]
+        if not distributed.all_equal(twice) or twice[0] != twice[1]:
             raise Refused(
-                "The sampler draws other samples on each rank. Write it as for one process, and "
-                "sort whatever it takes from a set."
+                "The sampler draws other samples each time, or on each rank. Make its generators "
+                "in __init__, or use torch's global one, and sort whatever it takes from a set."
             )
+
+    def _first_batches(self) -> list[list[int]]:
+        return [draw.indices.tolist() for draw in islice(self._draws(), COMPARED_STEPS)]
 
     def _new_sampler(self) -> Any:
         seeding.seed_all("sampler", self.plan.seed)
@@ -87,12 +106,11 @@ class Sampled(Split):
         for epoch in count():
             batches = None
             for number in count():
-                # For each batch, since a step and a validation draw in between.
+                # For each batch, since the dataset, a step and a validation draw in between.
                 seeding.seed_all("sampler", self.plan.seed, epoch, number)
+                generators.seed("sampler", self.plan.seed, epoch, number)
                 if batches is None:
-                    generators.seed("sampler", self.plan.seed, epoch)
-                    for each in (sampler, getattr(sampler, "sampler", None)):
-                        getattr(each, "set_epoch", int)(epoch)
+                    _set_epoch(sampler, epoch)
                     batches = iter(sampler)
                 if (batch := next(batches, None)) is None:
                     break
@@ -123,8 +141,9 @@ class Sampled(Split):
     @cached_property
     def _first_epoch(self) -> int | None:
         """Later epochs may be longer or shorter."""
+        _set_epoch(sampler := self._new_sampler(), 0)
         try:
-            return len(self._new_sampler())
+            return len(sampler)
         except TypeError:
             draws = islice(self._draws(), self.source.size + ENDLESS)
             return next((draw.step for draw in draws if draw.epoch), None)
@@ -135,7 +154,8 @@ class Sampled(Split):
         try:
             for batches, draw in zip(loaded, to_measure, strict=True):
                 shares = zip(batches, plan.shares(len(draw.indices)), strict=True)
-                yield [sized(batch, share.stop - share.start) for batch, share in shares]
+                is_tiny = len(draw.indices) < plan.all_pieces()
+                yield [sized(batch, share.stop - share.start, is_tiny) for batch, share in shares]
         finally:
             loaded.close()
 
@@ -143,7 +163,13 @@ class Sampled(Split):
         return self.source.eval_batches(plan)
 
 
-def sized(batch: Batch, size: int) -> Incomplete:
-    if isinstance(batch, Incomplete):
-        return batch
-    return Incomplete(batch if size else NoSamples, [True] * size, {})
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    for each in (sampler, getattr(sampler, "sampler", None)):
+        if each is not None and hasattr(each, "set_epoch"):
+            each.set_epoch(epoch)
+
+
+def sized(batch: Batch, size: int, is_tiny: bool = False) -> Incomplete:
+    if not isinstance(batch, Incomplete):
+        batch = Incomplete(batch if size else NoSamples, [True] * size, {})
+    return replace(batch, is_tiny=True) if is_tiny else batch

@@ -1,7 +1,8 @@
-"""Watches the optimizer and `after_step` under FSDP, where the weights are torch's DTensors.
+"""Watches `gradients`, the optimizer and `after_step`, for which the weights are torch's DTensors.
 
 A DTensor drops two kinds of change in silence. `weight.data = x` never reaches the shard. And
 `weight[0]` is gathered from the ranks, so it is a copy, and `weight[0].zero_()` zeroes only that.
+Also, a sum or a norm stays in parts until it is used, and `.item()` would give this rank's part.
 """
 
 from collections.abc import Iterator
@@ -33,7 +34,15 @@ class _Functions(TorchFunctionMode):
             )
         if func is fsdp_private.UNSCALE:  # for fp16. It asks the first gradient for the ranks
             args = sorted(args[0], key=dtensors.is_dtensor, reverse=True), *args[1:]
-        return func(*args, **kwargs or {})
+        if func in (Tensor.item, Tensor.__bool__, Tensor.__float__, Tensor.__int__):
+            args = (dtensors.whole(args[0]),)
+        result = func(*args, **kwargs or {})
+        return dtensors.whole(result) if _is_number_in_parts(result) else result
+
+
+def _is_number_in_parts(value: Any) -> bool:
+    is_number = dtensors.is_dtensor(value) and value.ndim == 0 and not value.requires_grad
+    return is_number and any(each.is_partial() for each in value.placements)
 
 
 class _Operators(fsdp_private.TorchDispatchMode):
