@@ -142,7 +142,7 @@ class DistilFromTheStart(book["Distil"]):
         self.teacher, self.total_steps = net().requires_grad_(False).eval(), total_steps
 
 
-# ---- The same, as for one process and without instep. Each leaves `.grad`, and returns its loss
+# ---- The same, in plain PyTorch. Each leaves `.grad`, and returns its loss
 
 
 def grads(loss, weights):

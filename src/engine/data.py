@@ -77,6 +77,7 @@ class Plan:
         return range(pieces * self.rank // ranks, pieces * (self.rank + 1) // ranks)
 
     def all_pieces(self) -> int:
+        """Into how many parts a batch is cut, on all ranks together."""
         return self.pieces or self.world_size * self.accumulate
 
     def shares(self, batch_size: int | None = None) -> list[slice]:
