@@ -29,7 +29,7 @@ def test_the_check_fails_on_an_engine_that_is_wrong(start):
         shutil.copytree(ROOT / name, name)
     for file, line, mistake in [
         ("src/engine/loss_module.py", "(count * self.unit)", "(20 * self.unit)"),
-        ("src/engine/step.py", "self.optimizer_state.load_state_dict(saved)", "pass"),
+        ("src/engine/phases.py", "self.optimizer_state.load_state_dict(saved)", "pass"),
     ]:
         text = Path(file).read_text()
         assert line in text
