@@ -18,7 +18,7 @@ from ..loading.indexed import IndexedSplit
 from ..loading.streams import StreamSplit
 from ..loading.workers import peek
 from ..utils.errors import Refused
-from ..utils.metric_names import is_held_out, is_validation
+from ..utils.metric_names import is_further_training, is_held_out, is_validation
 from ..utils.rules import Count, Fraction, Index
 
 LEAST_CLASS_SIZE = 10  # on average, for a cut by class
@@ -50,7 +50,7 @@ def from_datasets(
     One named `train_NAME` is trained on too, whole, and with the transform `transforms[NAME]`.
     """
     for name in held_out_sets:
-        if not (is_held_out(name) or name.startswith("train_")):
+        if not (is_held_out(name) or is_further_training(name)):
             raise Refused(f"data.{name} is unknown. Name it val_NAME, test_NAME or train_NAME.")
     own_transforms = {f"train_{name}": each for name, each in (transforms or {}).items()}
     if unused := own_transforms.keys() - held_out_sets.keys():

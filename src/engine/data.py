@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..utils import seeding
-from ..utils.metric_names import is_test, is_validation
+from ..utils.metric_names import is_further_training, is_test, is_validation
 from ..utils.permutation import permuted
 from ..utils.trees import tree_map
 
@@ -168,7 +168,7 @@ def is_sharded(split: Split) -> bool:
 def further_training_splits(data: Data) -> dict[str, Split]:
     """By the name that follows `train_`."""
     found = data.splits.items()
-    return {name.removeprefix("train_"): each for name, each in found if name.startswith("train_")}
+    return {name.removeprefix("train_"): each for name, each in found if is_further_training(name)}
 
 
 def validation_splits(data: Data) -> dict[str, Split]:

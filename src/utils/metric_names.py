@@ -20,6 +20,11 @@ def is_test(name: str) -> bool:
     return split_of(name) == "test" or name.startswith("test_")
 
 
+def is_further_training(split: str) -> bool:
+    """A set that is trained on beside `train`."""
+    return split.startswith("train_")
+
+
 def is_held_out(name: str) -> bool:
     return is_validation(name) or is_test(name)
 

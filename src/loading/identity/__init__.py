@@ -12,6 +12,7 @@ import numpy as np
 from torch.utils.data import Subset, TensorDataset
 
 from ...engine.data import LARGE_SET, Data, Split
+from ...utils.metric_names import is_further_training
 from ..indexed import IndexedSplit
 from ..streams import StreamSplit
 from ..tensors import TensorSplit
@@ -134,6 +135,6 @@ def shared_with_training(stored: Record) -> list[str]:
         name
         for entry in others
         for name in entry["splits"]
-        if not name.startswith("train_")
+        if not is_further_training(name)
         if known & set(entry["described"].get("digests", {}).get(key, ()))
     ]

@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import extras
 from ...utils.errors import Refused, did_you_mean
-from ...utils.metric_names import is_held_out
+from ...utils.metric_names import is_further_training, is_held_out
 from ...utils.project import PACKAGE
 from ...utils.rules import Index
 from . import ORDER_KEYS, PLAN_KEYS, SCHEDULER_KEYS, Config, nested_targets, schema, shown, values
@@ -71,7 +71,7 @@ def _keys_for_the_runner(key: str) -> tuple[str, ...]:
 
 
 def _is_held_out_set(name: str, value: Any) -> bool:
-    return (is_held_out(name) or name.startswith("train_")) and isinstance(value, dict | None)
+    return (is_held_out(name) or is_further_training(name)) and isinstance(value, dict | None)
 
 
 def _check_argument(key: str, name: str, value: Any, annotation: Any) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.errors import Refused
-from ...utils.metric_names import is_held_out
+from ...utils.metric_names import is_further_training, is_held_out
 from ...utils.rules import OnResume
 from ...utils.run_folder import DONE, LAST, RunFolder
 from .. import config as configs
@@ -97,9 +97,8 @@ def _rule(key: str, old: Any, new: Any) -> OnResume:
     rule, parts = schema.on_resume(key), key.split(".")
     if rule is not OnResume.REFUSED or parts[0] != "data" or parts[-1] == "_target_":
         return rule
-    names_samples = (
-        len(parts) == 2 or parts[1].partition("_")[0] == "train" or is_held_out(parts[1])
-    )
+    is_a_set = parts[1] == "train" or is_further_training(parts[1]) or is_held_out(parts[1])
+    names_samples = len(parts) == 2 or is_a_set
     return (
         OnResume.SAME_DATA if names_samples and _is_path(new) and type(old) is type(new) else rule
     )

@@ -13,7 +13,7 @@ from ...engine.config import TrainerConfig
 from ...engine.state import State
 from ...engine.stopping import StopDecision
 from ...utils.logging.console import number, say, short, warn
-from ...utils.metric_names import is_held_out, is_test, split_of, usual_mode
+from ...utils.metric_names import is_further_training, is_held_out, is_test, split_of, usual_mode
 from ...utils.run_folder import RunFolder
 from ..build import Components
 from ..config import Config, quoted, schema
@@ -32,7 +32,7 @@ def opening(config: Config, ranks: str, built: Components) -> None:
 
     sizes = []
     for name, split in built.data.splits.items():
-        if name.partition("_")[0] == "train" or is_held_out(name):
+        if name == "train" or is_further_training(name) or is_held_out(name):
             sizes.append(f"a stream of {name}" if split.size is None else f"{split.size:,} {name}")
         elif name != "all":
             warn(f"The split {name} is not scored. For that, name it val_{name} or test_{name}.")
