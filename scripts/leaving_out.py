@@ -47,6 +47,7 @@ FOR_LANGUAGE_MODELS = (
     *("*/hf.*", "*/hf_export.py", "*/bits_per_byte.py", "*/loading/tables.py"),
     *("*/loading/cache.py", "tests/language.py", "docs/language-models.md"),
 )
+OF_SWEEPS = ("scripts/compare.py", "scripts/reproduce.py", "docs/paper.md", "docs/paper.png")
 SOAK = ("scripts/soak.py", "tests/scripts/test_soak.py")
 
 
@@ -55,7 +56,7 @@ def files(without: Collection[str]) -> tuple[list[Path], list[Path]]:
     patterns = [*OF_THE_TEMPLATE, *(each for name in without for each in (EXAMPLES | EXTRAS)[name])]
     patterns += FOR_LANGUAGE_MODELS if {"sft", "pretrain"} <= set(without) else ()
     patterns += SOAK if {"fsdp", "slices"} & set(without) else ()
-    patterns += ["scripts/compare.py"] if "sweeps" in without else ()
+    patterns += OF_SWEEPS if "sweeps" in without else ()
     found = (path for part in PARTS for path in (ROOT / part, *(ROOT / part).rglob("*")))
     names = (path.relative_to(ROOT) for path in found if path.is_file())
     sources = [name for name in names if not _matches(name, NO_SOURCE)]

@@ -75,10 +75,15 @@ more_cpus="Submit it with --ntasks-per-node=$ranks --cpus-per-task=4."
 endpoint=$("$python" "$project/slurm/endpoint.py") || exit
 export MASTER_ADDR=${endpoint% *} MASTER_PORT=${endpoint#* }
 export INSTEP_FAILED_STEPS="" # for launcher.restarts
+on_every_gpu=(srun --ntasks=$((nodes * ranks)) --ntasks-per-node="$ranks"
+    --cpus-per-task=$((cpus / ranks)) "${gpu_flags[@]}" --kill-on-bad-exit)
+# A sweep deals the job's GPUs out itself.
+if [[ " $* " =~ \ (-m|--multirun|sweep=[a-z]+)\  && $* == *launcher.parallel=* ]]; then
+    on_every_gpu=()
+fi
 while true; do
     # Bash runs a trap only between commands, hence `&` and `wait`.
-    srun --ntasks=$((nodes * ranks)) --ntasks-per-node="$ranks" --cpus-per-task=$((cpus / ranks)) \
-        "${gpu_flags[@]}" --kill-on-bad-exit "$python" "$project/src/train.py" "$@" &
+    "${on_every_gpu[@]}" "$python" "$project/src/train.py" "$@" &
     step=$!
     trap 'requeue=true; kill -USR1 $step' USR1 # the time limit is near: save, then come back
     trap : TERM                                # the ranks get it too; stay until they have saved

@@ -9,7 +9,9 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
 
 from ..utils.errors import Refused
 from ..utils.rules import Count, Fixed, Index
@@ -41,6 +43,9 @@ KEYS = {
     "trainer.cuda_graph": Key("cuda_graph", False, bool | Literal["auto"]),
     "trainer.skip_nonfinite": Key("skipping", 0, Index),
     "trainer.recompute": Key("recompute", False, bool),
+    "launcher.parallel": Key("sweeps", 1, Count | Literal["auto"]),
+    "halving.first_step": Key("sweeps", None, Count | None),
+    "halving.factor": Key("sweeps", 3, Annotated[int, Field(ge=2)]),
 }
 # By flag. Such an extra has a module `command`, whose `run` takes the place of training.
 COMMANDS = {("--check",): "check", ("--multirun", "-m"): "sweeps"}
@@ -49,6 +54,7 @@ OPTIONS = {
     "debug=profile": "profiling",
     "logger=tensorboard": "tensorboard",
     "optimizer=muon": "muon",
+    "sweep=halving": "sweeps",
     "sweep=optuna": "sweeps",
 }
 

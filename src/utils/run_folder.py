@@ -52,7 +52,7 @@ class RunFolder:
         """What a training run may have written here, short of its end."""
         named = [self.config, self.record, self.metrics, self.summary, self.log, self.error]
         named += [self.speed, self.checkpoints, self.live, self._lock_file]
-        others = ("launch-*.diff", "code-*.zip", "media", "profile", "wandb", "tensorboard")
+        others = ("launch-*.*", "code-*.zip", "media", "profile", "wandb", "tensorboard")
         found = {path for pattern in others for path in self.path.glob(pattern)}
         return found | set(filter(Path.exists, named))
 

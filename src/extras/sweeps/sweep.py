@@ -1,172 +1,186 @@
-"""Sweeps: every trial has its own ranks and folder, and the same command picks up where it left."""
+"""Takes a sweep's trials to their end. The same command picks up wherever it has left them."""
 
-import hashlib
-import json
-import os
-import re
+import sys
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from hydra.core.override_parser.types import Override
-
-from ... import extras
-from ...runner.cli import preparing
-from ...runner.config import checks, masks
-from ...runner.config.composing import Composer, lines, parse
-from ...runner.jobs import code_archive
-from ...runner.jobs.request import Request
-from ...runner.launch import process
-from ...runner.launch.fork_server import ForkServer
+from ...runner.config import Config
+from ...runner.jobs import code_archive, existing_run, provenance
 from ...utils import signals
-from ...utils.errors import Refused, RunFailed
-from ...utils.logging.console import complain, say
-from ...utils.logging.progress_bar import ProgressBar
-from ...utils.run_folder import RunFolder
+from ...utils.errors import Failure, Interrupted, RunFailed, first_few
+from ...utils.logging.console import number, say, short, warn
+from ...utils.run_folder import DONE
 from ...utils.secrets import redact
-from . import hydra_private, sweep_table
-from .trials import TrialConfigs
+from . import halving, status, sweep_table
+from .board import Board
+from .halving import Halving
+from .pool import Pool
+from .trials import Options, Trial, setting_of
 
-TRIAL_LIMIT = 1000
-MANY_TRIALS = 20
-Trial = tuple[Request, dict[str, Any]]  # with the values that set it apart
+TABLE_SECONDS = 10  # between two writes of summary.csv, each of which reads every trial
 
 
 class Sweep:
-    def __init__(
-        self,
-        composer: Composer,
-        folder: Path,
-        command: str,
-        server: ForkServer,
-        is_search: bool,
-        job: dict[str, Any] | None,
-    ) -> None:
-        self.composer, self.folder, self.command = composer, folder, command
-        self.server, self.is_search, self.job = server, is_search, job
-        self.configs = TrialConfigs(composer, folder)
-        self.failed: list[str] = []
-        self.queued = self._has_warned = False
-        self.code: str | None = None  # what the first trial has kept, and the others run too
-        self._preflighted: set[str] = set()
+    def __init__(self, folder: Path, is_search: bool, asks_for_parallel: bool) -> None:
+        self.folder, self.is_search, self.asks_for_parallel = folder, is_search, asks_for_parallel
+        self.trials: dict[str, Trial] = {}  # by name
+        self.refused: list[str] = []  # why, for each proposal of a search that could not be run
+        self.pool: Pool | None = None  # None for a job array
+        self.halving: Halving | None = None
+        self.is_queued = False
+        self._code: str | None = None  # the archive that all trials run
+        self._table_written = 0.0
 
-    def grid(self, overrides: Sequence[Override]) -> None:
-        swept, count = [], 1
-        for each in overrides:
-            if each.is_sweep_override():
-                if not each.is_discrete_sweep():
-                    raise Refused(f"{each.input_line} is a range to search. Add sweep=optuna.")
-                swept.append(each.get_key_element())
-                count *= len(list(islice(each.sweep_string_iterator(), TRIAL_LIMIT + 1)))
-        if count > TRIAL_LIMIT:
-            raise Refused(
-                f"This sweep has over {TRIAL_LIMIT} trials, which is the limit. Split it."
-            )
-        combinations = hydra_private.combinations(overrides)
-        if len(combinations) >= MANY_TRIALS:
-            say(f"Checking all {len(combinations)} trials, before the first one starts.")
-        # The first may start the fork server, whose ranks must not inherit a progress bar.
-        trials = [self.prepare(combinations[0], swept, 0)]
-        with closing(ProgressBar(1, len(combinations))) as bar:
-            for number, combination in enumerate(combinations[1:], 1):
-                trials.append(self.prepare(combination, swept, number))
-                bar.show(len(trials), "trials checked")
-        self.register(trials)
-        waiting = list({request.config["run_dir"]: request for request, _ in trials}.values())
-        if waiting[0].config["launcher"]["kind"] == "slurm":
-            self._submit(waiting)
-            return
-        for number, request in enumerate(waiting, 1):
-            self.run_trial(request, f"{number}/{len(waiting)}")
+    def open(self, options: Options, config: Config) -> None:
+        """With the first trial's config."""
+        self.parallel, self.board = options.parallel, Board(is_shared=options.parallel != 1)
+        if options.first_step:
+            self.halving = Halving(options.first_step, options.factor)
+        if config["launcher"]["kind"] != "slurm":
+            self.pool = Pool(options.parallel)
+            self.pool.warm_up(config)
 
-    def prepare(self, texts: Sequence[str], swept: Sequence[str], number: int) -> Trial:
-        """Checks one trial."""
-        overrides = parse(texts)
-        values = {o.key_or_group: o.value() for o in overrides if o.get_key_element() in swept}
-        if masks.masked(values) != values:
-            raise Refused("A sweep names its folders by its values, so it cannot vary a secret.")
-        try:
-            node = self.configs.compose(overrides, number)
-            node.run_dir = str(self.folder / _name(values))
-            if "group" in node.logger and node.logger.group is None:
-                node.logger.group = self.folder.name
-            with signals.interruptible():
-                config = checks.checked(node)
-                if not self._has_warned:
-                    preparing.warn_of_ignored_keys(config)
-                    self._has_warned = True
-                os.environ.update(extras.variables(config))
-                self.server.start_if_useful(config, apart=True)
-                with process.heavy_import():
-                    request = preparing.request("train", config, self.command, job=self.job)
-                self._preflight(request)
-        except Refused as error:
-            which = " ".join(lines([o for o in overrides if o.key_or_group in values]))
-            raise Refused(f"In the trial {which}: {error}") from None
-        own: Any = {"code_folder": str(self.folder), "config_dir": self.composer.config_dir}
-        return replace(request, runs="extras.sweeps.job.TrialJob", resume_command="", **own), values
+    def close(self) -> None:
+        if self.pool:
+            self.pool.close()
+        sweep_table.refresh(self.folder)
 
-    def _preflight(self, request: Request) -> None:
-        from ...engine.data import validation_splits
-        from ...runner.build import rehearse
+    def run(self, planned: Sequence[Trial]) -> None:
+        """A search calls this for each batch that it proposes."""
+        trials = self._admit(planned)
+        rung = self.halving and self.halving.first_step
+        while self.halving and rung and not all(each.is_done or each.error for each in trials):
+            if not self.is_search and len({setting_of(each.values) for each in trials}) == 1:
+                break  # there is nothing left to choose
+            if not self._bring_to(trials, rung):
+                return
+            if all(each.is_done for each in trials) and not self.is_search:
+                return
+            trials, rung = self.halving.choose(trials, rung), rung * self.halving.factor
+        self._train([each for each in trials if not (each.is_done or each.error)], pause=None)
 
-        config = request.config
-        sections = ("data", "model", "task", "checkpoint", "early_stop", "schedule", "init_from")
-        set_up = json.dumps([config.get(section) for section in (*sections, "callbacks")])
-        fresh = not (request.existing and request.existing.resumable)
-        if fresh and set_up not in self._preflighted and config["launcher"].get("rehearse", True):
-            self._preflighted.add(set_up)
-            data = rehearse(config)
-            if self.is_search and data and not validation_splits(data):
-                raise Refused("A search needs a validation set to compare its trials. Give it one.")
-
-    def register(self, trials: Sequence[Trial]) -> None:
-        fields = {
-            Path(request.config["run_dir"]).name: {"overrides": values, "error": None}
-            for request, values in trials
-        }
+    def _admit(self, planned: Sequence[Trial]) -> list[Trial]:
+        new = {each.name: each for each in planned if each.name not in self.trials}
+        if self.halving:
+            self.halving.check([*new.values(), *self.trials.values()])
+        if self.pool and self.board.is_shared and not self.trials:
+            self._announce(self.pool, planned[0].config)
+        self.trials |= new
+        fields = {name: {"overrides": each.values, "error": None} for name, each in new.items()}
         sweep_table.note(self.folder, fields)
+        self._pass_over([each for each in new.values() if each.is_done])
+        return list({each.name: self.trials[each.name] for each in planned}.values())
 
-    def run_trial(self, request: Request, label: str) -> float | None:
-        """Runs one trial, and returns its best validation score."""
-        from ...runner.launch.start import start
+    def _announce(self, pool: Pool, config: Config) -> None:
+        room, threads = pool.room_for(config), pool.threads(config)
+        where = f" on {len(pool.nodes)} nodes" if len(pool.nodes) > 1 else ""
+        say(f"Sweep {short(self.folder)}")
+        say(f"Up to {room} trials at once{where}, each with OMP_NUM_THREADS={threads}.")
 
-        folder = RunFolder(request.config["run_dir"])
-        launches = len(folder.launches())
-        say(f"\n=== Trial {label}: {folder.path.name}")
-        try:
-            # In a process of its own: a crash in one trial must not take the sweep with it.
-            start(replace(request, code=self.code), self.server, apart=True)
-        except (Refused, RunFailed) as error:
-            complain(f"Error: {error}")
-            self.failed.append(folder.path.name)
-            sweep_table.note(self.folder, {folder.path.name: {"error": redact(str(error))}})
-        self.code = self.code or code_archive.kept_since(folder, launches)
-        signals.raise_if_stopped()  # one that came too late for the trial still ends the sweep
-        best = sweep_table.final_best(folder)
-        return best["value"] if best else None
+    def _pass_over(self, done: Sequence[Trial]) -> None:
+        changes: existing_run.Changes = {}
+        for trial in done:
+            changes |= trial.request.existing.changes if trial.request.existing else {}
+        changes.pop("launcher.kind", None)
+        if done:
+            say(f"Nothing to train in {len(done)} of the trials: they are done.")
+        if changes:
+            warn(f"So these changes have no effect on them:{existing_run.listed(changes)}")
 
-    def _submit(self, trials: Sequence[Request]) -> None:
+    def _bring_to(self, trials: Sequence[Trial], rung: int) -> bool:
+        """Whether every trial has reached the rung, or has failed."""
+
+        def behind() -> list[Trial]:
+            return [
+                each for each in trials if not (each.is_done or halving.has_reached(each, rung))
+            ]
+
+        if self.pool is None:
+            for trial in behind():
+                if status.status_of(trial.folder) == "failed":
+                    trial.error = trial.folder.read_summary()["reason"]
+        fresh = [each for each in behind() if not each.error]
+        self._train(fresh, rung)
+        # A trial that was killed by accident must not decide which settings go on.
+        self._train([each for each in fresh if each.error], rung)
+        late = [each.name for each in behind() if not each.error]
+        if late and not self.is_queued:
+            say(f"\nThese trials are not yet at step {rung}:{first_few(late)}")
+        if late:
+            say("For the next round, give the same command again once they have ended.")
+        return not late
+
+    def _train(self, trials: Sequence[Trial], pause: int | None) -> None:
+        if not trials:
+            return
+        sweep_table.note(self.folder, {each.name: {"pause": pause} for each in trials})
+        if self.pool is None:
+            return self._submit(trials)
+        self._keep_code(trials)
+        self.board.brought += len(trials)
+        with closing(self.board):
+            for trial, failure in self.pool.run(trials, self.board):
+                self._record(trial, failure)
+        signals.raise_if_stopped()  # one that came too late for the trials still ends the sweep
+
+    def _keep_code(self, trials: Sequence[Trial]) -> None:
+        """All trials run today's code, whatever is edited while they wait."""
+        if self._code is None:
+            modules = sorted({path for each in trials for path in each.request.modules})
+            request = replace(trials[0].request, modules=modules)
+            if begun := next((each for each in trials if each.folder.saved()), None):
+                code_archive.name_changed_files(begun.folder, sys.maxsize, request)
+            archive = code_archive.keep(trials[0].folder, request, provenance.code_state())
+            self._code = str(archive)
+            code_archive.note_for_restarts(self._code)
+        for trial in trials:
+            trial.request = replace(trial.request, code=self._code)
+
+    def _record(self, trial: Trial, failure: Failure | None) -> None:
+        folder = trial.folder
+        is_a_stop = isinstance(failure, Interrupted)
+        trial.error = redact(str(failure)) if failure and not is_a_stop else None
+        if isinstance(failure, RunFailed) and status.status_of(folder) == "killed":
+            folder.mark(failure)
+        summary = folder.read_summary()
+        trial.is_done = not trial.error and summary.get("status") in DONE
+        fields = {"error": trial.error, "threads": status.threads_of(folder)}
+        sweep_table.note(self.folder, {trial.name: fields})
+        self.board.report(trial, "failed" if trial.error else _outcome(trial))
+        code_archive.note_for_restarts(self._code)  # a trial that is done has taken it away
+        if time.monotonic() - self._table_written > TABLE_SECONDS:
+            sweep_table.refresh(self.folder)
+            self._table_written = time.monotonic()
+
+    def _submit(self, trials: Sequence[Trial]) -> None:
         from ...runner.launch import slurm
 
-        left = [trial for trial in trials if not (trial.existing and trial.existing.done)]
-        if left:
-            slurm.submit_all(left, self.folder, array=True)
-            self.queued = True
+        # The default of 1 is for one machine. A cluster starts as many as it has room for.
+        is_limited = self.parallel != "auto" and (self.parallel != 1 or self.asks_for_parallel)
+        array = f"0-{len(trials) - 1}" + (f"%{self.parallel}" if is_limited else "")
+        slurm.submit_all([each.request for each in trials], self.folder, array=array)
+        self.is_queued = True
 
     def finish(self) -> None:
-        if not self.queued:
+        code_archive.note_for_restarts(None)
+        if not self.is_queued:
             say(f"\n{sweep_table.ranking(self.folder)}")
+            if self.halving:
+                say(halving.savings(list(self.trials.values())))
         say(f"Every trial has a row in {self.folder / sweep_table.TABLE}")
-        if self.failed:
-            raise RunFailed(f"{len(self.failed)} of the trials failed: {', '.join(self.failed)}")
+        failed = [*self.refused, *(name for name, each in self.trials.items() if each.error)]
+        if failed and not self.is_queued:
+            raise RunFailed(f"{len(failed)} of the trials failed:{first_few(failed)}")
 
 
-def _name(values: dict[str, Any]) -> str:
-    """Follows from the values, not from their order, so a sweep can grow."""
-    exact = "_".join(f"{key}-{value}" for key, value in sorted(values.items())) or "trial"
-    plain = re.sub(r"[^\w.+-]", "-", exact, flags=re.ASCII)[:100]
-    return plain if plain == exact else f"{plain}_{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
+def _outcome(trial: Trial) -> str:
+    summary, monitor = trial.folder.read_summary(), trial.config["checkpoint"]["monitor"]
+    state, paused = status.status_of(trial.folder), status.at_pause(summary)
+    if state == "interrupted" and paused:
+        return f"paused at step {summary['step']}, with {monitor} {number(paused.get(monitor))}"
+    best = summary.get("best") or {}
+    score = f", best {monitor} {number(best['value'])}" if best.get("monitor") else ""
+    return f"{state} at step {summary.get('step', 0)}{score}"

@@ -6,34 +6,43 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from ...runner.config import shown
 from ...utils import files
 from ...utils.logging.console import aligned, number
 from ...utils.run_folder import DONE, FORMAT, RunFolder, check_format
-from .status import scores_of, status_of
+from .status import scores_of, status_of, threads_of
+from .trials import setting_of
 
 RECORD, TABLE = "sweep.json", "summary.csv"
-REPEATS = ("seed", "data.fold")  # trials that differ only in these are one setting
+
+
+def record(sweep: Path) -> dict[str, Any]:
+    if not (sweep / RECORD).exists():
+        return {"format": FORMAT, "trials": {}}
+    stored = json.loads((sweep / RECORD).read_text("utf-8"))
+    check_format(stored["format"], sweep)
+    return stored
 
 
 def trials(sweep: Path) -> dict[str, dict[str, Any]]:
-    if not (sweep / RECORD).exists():
-        return {}
-    record = json.loads((sweep / RECORD).read_text("utf-8"))
-    check_format(record["format"], sweep)
-    return record["trials"]
+    return record(sweep)["trials"]
 
 
-def note(sweep: Path, fields_by_trial: dict[str, dict[str, Any]]) -> None:
-    known = trials(sweep)
+def note(sweep: Path, fields_by_trial: dict[str, dict[str, Any]], **of_the_sweep: Any) -> None:
+    known = record(sweep) | of_the_sweep
     for name, fields in fields_by_trial.items():
-        known[name] = known.get(name, {}) | fields
+        known["trials"][name] = known["trials"].get(name, {}) | fields
     sweep.mkdir(parents=True, exist_ok=True)
-    files.write_text(sweep / RECORD, files.to_json({"format": FORMAT, "trials": known}, indent=2))
+    files.write_text(sweep / RECORD, files.to_json(known, indent=2))
+
+
+def pause_of(trial: RunFolder) -> int | None:
+    """The step at which its sweep wants this trial to stop for now."""
+    files.refresh(trial.path.parent)  # another node may have written it a moment ago
+    return trials(trial.path.parent).get(trial.path.name, {}).get("pause")
 
 
 def refresh(sweep: Path) -> None:
-    """Rewrites summary.csv, if `sweep` is a sweep's folder. Each trial does so when it ends."""
+    """Rewrites summary.csv, if `sweep` is a sweep's folder."""
     if not (sweep / RECORD).exists():
         return
     with files.one_at_a_time(sweep):
@@ -49,10 +58,12 @@ def refresh(sweep: Path) -> None:
                     "status": "failed" if error else status,
                     "step": summary.get("step"),
                     **scores_of(folder),
+                    "threads": threads_of(folder),
                     "error": error and error.splitlines()[-1],
                 }
             )
-        columns = [*dict.fromkeys(key for row in rows for key in row if key != "error"), "error"]
+        last = ("threads", "error")
+        columns = [*dict.fromkeys(key for row in rows for key in row if key not in last), *last]
         files.write_csv(sweep / TABLE, columns, ([row.get(key) for key in columns] for row in rows))
 
 
@@ -71,8 +82,8 @@ def ranking(sweep: Path) -> str:
         if best and best["monitor"] is None:
             unranked += 1
         elif best:
-            own = (f"{k}={shown(v)}" for k, v in trial["overrides"].items() if k not in REPEATS)
-            values[best["monitor"], best["mode"]][" ".join(own) or "(all)"].append(best["value"])
+            setting = setting_of(trial["overrides"])
+            values[best["monitor"], best["mode"]][setting].append(best["value"])
     tables = []
     for (monitor, mode), settings in values.items():
         order = sorted(settings, key=lambda s: statistics.fmean(settings[s]), reverse=mode == "max")

@@ -41,7 +41,7 @@ def notices(node: DictConfig, usual_logging: Any) -> Iterator[str]:
     if raw["job_logging"] != usual_logging:
         yield f"hydra.job_logging has no effect here. {_OWN_LOGGING}"
     if not raw["launcher"]["_target_"].endswith("BasicLauncher"):
-        yield "hydra/launcher has no effect here: runs go one after another. See launcher=slurm."
+        yield "hydra/launcher has no effect here. See launcher.parallel and launcher=slurm."
 
 
 def notices_about_targets(config: Config) -> Iterator[str]:

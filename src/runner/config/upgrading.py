@@ -47,6 +47,8 @@ def without_unused_keys(config: Config, *, also_if_on: bool = False) -> Config:
         if each and each.extra not in present and (also_if_on or value == each.off):
             section, name = _place_of(key, config)
             del section[name]
+            if not section:  # the extra had a section of its own
+                del config[key.partition(".")[0]]
     return config
 
 

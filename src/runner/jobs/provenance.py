@@ -14,6 +14,7 @@ from ...utils import files
 from ...utils.project import ROOT, git
 from ...utils.run_folder import FORMAT, RunFolder
 from ...utils.secrets import redact_file
+from .. import config as configs
 from . import code_archive
 from .request import Request
 
@@ -41,12 +42,7 @@ def code_state() -> dict[str, Any]:
 
 
 def record_launch(
-    folder: RunFolder,
-    request: Request,
-    step: int,
-    ranks: str,
-    branch_point: str | None,
-    job_ids: list[str],
+    folder: RunFolder, request: Request, step: int, ranks: str, job_ids: list[str]
 ) -> str:
     """Adds this launch to run.json, and returns the run's id."""
     # Under `wandb agent`, the sweep has chosen the id.
@@ -57,13 +53,14 @@ def record_launch(
         "launches": [],
     }
     record |= folder.read_record()
-    if branch_point:
+    if branch_point := request.config["resume"]:
         record.setdefault("branched_from", branch_point)
     if request.job:
         ids = sorted({*record.get("job", {}).get("ids", ()), *job_ids})
         record["job"] = {"ids": ids, "now": request.job["now"]}
-    code = code_state()
-    diff = f"launch-{len(record['launches']) + 1}.diff" if code["diff"] else None
+    code, stem = code_state(), f"launch-{len(record['launches']) + 1}"
+    configs.write(folder.path / f"{stem}.yaml", request.config)
+    diff = f"{stem}.diff" if code["diff"] else None
     if diff:
         files.write_text(folder.path / diff, code["diff"])
     versions = {name: metadata.version(name) for name in _LIBRARIES}
@@ -73,6 +70,8 @@ def record_launch(
         "command": redact_file(request.command, "command.sh"),
         "host": platform.node(),
         "ranks": ranks,
+        **_what_decides_the_last_bits(),
+        "config": f"{stem}.yaml",
         "commit": code["commit"],
         "diff": diff,
         "code": os.path.relpath(code_archive.keep(folder, request, code), folder.path),
@@ -81,3 +80,10 @@ def record_launch(
     record["launches"].append(launch)
     files.write_text(folder.record, files.to_json(record, indent=2))
     return record["id"]
+
+
+def _what_decides_the_last_bits() -> dict[str, Any]:
+    import torch
+
+    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {"threads": torch.get_num_threads(), "processor": processor}

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,26 +58,24 @@ class Records:
         self.folder, self.is_open = RunFolder(path), not existing.done
         self.config = self.config | {"run_dir": path}
         if not existing.resumable:
-            self.begin(0)
+            self.begin(0, logged_until=0)
             if self.request.restarted:
                 warn("This job was restarted, but finds no checkpoint: it starts at step 0.")
         return existing
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, logged_until: int) -> None:
         """The first writes. A resumed run gets here only once nothing can refuse it."""
         folder, self.begun = self.folder, True
 
         def write() -> str | None:
-            branch_point = self.config["resume"]
-            self.run_id = provenance.record_launch(
-                folder, self.request, step, self.ranks, branch_point, self.job_ids
-            )
+            request = replace(self.request, config=self.config)
+            self.run_id = provenance.record_launch(folder, request, step, self.ranks, self.job_ids)
             # Before the config: a finished run with a new config would pass for done.
             size = distributed.world_size()
             folder.update_summary(
                 status="running",
                 reason=None,
-                step=step,
+                step=logged_until,
                 world_size=size,
                 best=None,
                 metrics={},
@@ -85,7 +84,7 @@ class Records:
                 weights_hash=None,
             )
             configs.write(folder.config, self.config)
-            folder.rewind(step)
+            folder.rewind(logged_until)
             folder.error.unlink(missing_ok=True)
             return code_archive.kept_since(folder, -1)
 

@@ -12,6 +12,7 @@ from ...engine import loop, precision, weights
 from ...engine.checkpoints import Checkpoints, best, read_on_all_ranks
 from ...engine.data import test_splits
 from ...engine.modes import eval_mode
+from ...engine.state import State
 from ...engine.stopping import StopDecision, StopSync
 from ...engine.task import Task, has_export
 from ...loading.workers import keeping_workers
@@ -105,7 +106,7 @@ class TrainJob(Job):
             return state.kept
 
         if saved:
-            records.begin(logged_until)
+            records.begin(state.step, logged_until)
             messages.other_precision(self.trainer, self.device, saved)
             checkpoints.own_steps = {*saved["kept"], *saved["own_steps"]}
             state.kept = distributed.on_rank_zero("tidying the run folder", take_over)
@@ -118,7 +119,7 @@ class TrainJob(Job):
         """Returns why the loop was stopped, if it was, and its timings."""
         state, learner, loggers = built.state, built.learner, records.loggers
         speedometer = Speedometer(built, loggers)
-        stop_sync = StopSync(state.step, deadline, checkpoints.config.interval)
+        stop_sync = self._stop_sync(state, deadline, checkpoints.config.interval)
         source = built.data.splits["train"].train_batches(built.plan, state.step)
         batches = observed(source, state, speedometer)
         with closing(batches), closing(built.train_step), keeping_workers():
@@ -146,6 +147,10 @@ class TrainJob(Job):
                 loggers.flush()
                 checkpoints.save(state, learner)
             return decision, speedometer.finish(state.step)
+
+    def _stop_sync(self, state: State, deadline: float, save_interval: float) -> StopSync:
+        """A subclass may have further reasons to stop."""
+        return StopSync(state.step, deadline, save_interval)
 
     def _finish(
         self,

@@ -31,12 +31,12 @@ def submit(request: Request) -> str:
     if request.kind == "eval":
         raise Refused("launcher=slurm submits training. Start this command with srun instead.")
     folder = Path(request.config["run_dir"])
-    submit_all([request], folder, array=False)
+    submit_all([request], folder, array=None)
     return str(folder)
 
 
-def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> None:
-    """Queues one run, or several as one job array."""
+def submit_all(requests: Sequence[Request], folder: Path, *, array: str | None) -> None:
+    """Queues one run, or several as one job array. `array` is the value of sbatch's --array."""
     config = requests[0].config
     if shutil.which("sbatch") is None:
         raise Refused(
@@ -50,9 +50,8 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     for request in requests:
         placement.check_importable(request.config)
     trains = requests[0].kind == "train"
-    if (
-        config["launcher"]["rehearse"] and trains and not array
-    ):  # an array's runs are tried one by one
+    # An array's runs have been tried one by one.
+    if config["launcher"]["rehearse"] and trains and not array:
         with signals.interruptible():
             build.rehearse(config)
 
@@ -64,7 +63,7 @@ def submit_all(requests: Sequence[Request], folder: Path, *, array: bool) -> Non
     command = [
         *("sbatch", "--parsable", f"--job-name={folder.name}", f"--chdir={Path.cwd()}"),
         f"--output={str(folder).replace('%', '%%')}/{log}",
-        *([f"--array=0-{len(requests) - 1}"] if array else []),
+        *([f"--array={array}"] if array else []),
         *_options(config),
     ]
     # From inside another job, its variables would pass for the new job's own.

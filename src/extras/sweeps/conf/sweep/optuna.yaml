@@ -7,7 +7,7 @@ hydra:
   mode: MULTIRUN
   sweeper:
     n_trials: 20
-    n_jobs: 1
+    n_jobs: 1  # trials that it proposes at once; 1: as many as launcher.parallel runs
     sampler:
       seed: 0  # the same command proposes the same trials, which is how a search resumes
       n_startup_trials: 5  # random ones

@@ -1,0 +1,1 @@
+"""scripts/compare.py: from the folders of runs to a paper's table."""
