@@ -25,6 +25,8 @@ ASKS_FOR = {
     "optimizer=muon": "muon",
     "logger=tensorboard": "tensorboard",
     "sweep=optuna": "sweeps",
+    "sweep=halving": "sweeps",
+    "launcher.parallel=2": "sweeps",
     "-m": "sweeps",
     "--check": "check",
 }
@@ -55,7 +57,7 @@ def test_a_plain_run_its_resume_and_its_evaluation_load_no_extra(start):
 def test_without_any_extra_a_run_has_the_same_hash(start, bare, unbroken):
     start(*bare, *TINY, "run_dir=run", "trainer.gpus=2").ends()
     assert summary("run")["weights_hash"] == summary(unbroken(2))["weights_hash"]
-    assert not re.search("slices|strategy|save_frozen", Path("run/config.yaml").read_text())
+    assert not re.search("slices|strategy|save_frozen|halving", Path("run/config.yaml").read_text())
 
 
 def test_what_needs_a_deleted_extra_is_refused_in_one_line(start, bare):
@@ -87,3 +89,9 @@ def test_the_help_and_the_printed_config_know_the_extras(start):
     shown = start(*train, "--cfg", "job").ends().output
     for key, each in extras.KEYS.items():
         assert (f" {key.partition('.')[2]}:" in shown) == (each.extra in extras.present())
+
+
+def test_a_run_that_holds_the_keys_of_deleted_extras_is_resumed(start, bare, unbroken):
+    shutil.copytree(unbroken(1), "run")
+    start(*bare, "resume=run", "--config-dir", TINY[1], "trainer.max_steps=62").ends()
+    assert summary("run")["step"] == 62

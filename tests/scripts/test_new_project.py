@@ -140,10 +140,12 @@ def test_a_fresh_clone_of_a_fork_merges_later_fixes_and_loses_none():
 @pytest.mark.skipif(bool(DELETED), reason="the options of a deleted extra are not known")
 def test_a_minimal_forks_manual_and_configs_name_nothing_that_it_lacks():
     run(sys.executable, ROOT / SCRIPT, "lab", "fork", "--minimal")
-    names = [key.partition(".")[2] for key in extras.KEYS if key != "trainer.strategy"]
+    common_words = ["trainer.strategy", "launcher.parallel", "halving.factor"]
+    names = [key.partition(".")[2] for key in extras.KEYS if key not in common_words]
     names += [
         *extras.OPTIONS,
-        "trainer.strategy",
+        *common_words,
+        "reproduce.py",
         "--check",
         "-m",
         "compare.py",

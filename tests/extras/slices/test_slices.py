@@ -23,7 +23,6 @@ from instep import (
     fit,
     load_config,
 )
-from instep.extras.sweeps.comparison import compare
 from tests import ROOT, curve, kit
 from tests.engine import test_attributes
 from tests.helpers import (
@@ -238,8 +237,6 @@ def test_the_cases_are_what_they_claim_and_without_the_key_the_ranks_differ(on_r
     assert len({(folder / "metrics.jsonl").read_text() for folder in controls}) == 3
     assert summary(runs(on_ranks, 3) / "early_stop")["status"] == "early_stopped"
     assert not SKIPS or summary(runs(on_ranks, 3) / "rare")["skipped"]["steps"]
-    table = compare(controls, Path("curves.png"), width=1000)
-    assert all(summary(folder)["weights_hash"] in table for folder in controls)
 
 
 @pytest.mark.thorough

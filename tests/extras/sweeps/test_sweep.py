@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from instep import load_run
-from instep.extras.sweeps.trials import TrialConfigs
+from instep.extras.sweeps.composing import TrialConfigs
 from instep.runner.config import checks
 from instep.runner.config.composing import Composer, parse
 from tests import ROOT, kit
@@ -128,16 +128,16 @@ def test_optuna_searches_on_the_validation_metric_and_resumes(start):
     assert len(scores) == 2 and scores[
         found.best_params["optimizer.lr"]
     ] == found.best_value == max(scores.values())
-    assert (
-        start(*TRAIN, *TINY, *search, "run_dir=sweep").ends().output.count("Nothing to train") == 2
-    )
+    again = start(*TRAIN, *TINY, *search, "run_dir=sweep", "launcher.parallel=2").ends()
+    assert again.output.count("Nothing to train in 1") == 2 and len(table()) == 2
 
 
 def test_a_comparison_that_is_too_wide_is_turned_on_its_side():
-    from instep.extras.sweeps.comparison import compare
+    from instep.extras.sweeps.comparing.listing import listing
+    from instep.extras.sweeps.comparing.runs import find
 
     runs = [fit_tiny(name, "debug=fast", f"seed={seed}").folder for seed, name in enumerate("ab")]
-    wide, turned = (compare(runs, Path("curves.png"), width).splitlines() for width in (999, 60))
+    wide, turned = (listing(find(runs)[0], width).splitlines() for width in (999, 60))
     assert wide[0].split()[:2] == ["run", "seed"] and len(wide) == 4
     assert [turned[0].split(), turned[2].split()] == [["run", "a", "b"], ["seed", "0", "1"]]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from instep import Refused, load_config, load_run
+from instep.utils.files import read_csv
 from tests import ROOT
 from tests.engine.test_held_out_sets import (
     MORE,
@@ -39,10 +40,10 @@ def test_a_stored_sweep_of_format_1_grows_and_is_compared(start):
     settings += ["trainer.max_steps=4", "trainer.val_every=2", "run_dir=sweep"]
     settings += ["trainer.cuda_graph=auto"]  # the default of that release
     output = start(*TRAIN, "-m", *settings, "optimizer.lr=0.001,0.01,0.1").ends().output
-    assert output.count("Nothing to train") == 2 and "have no effect" not in output
+    assert "Nothing to train in 2 of" in output and "have no effect" not in output
     assert contents("sweep/optimizer.lr-0.01") == before
-    old_rows = (STORED / "format_1_sweep/summary.csv").read_text().splitlines()
-    assert Path("sweep/summary.csv").read_text().splitlines()[:-1] == old_rows
+    old_rows = read_csv(STORED / "format_1_sweep/summary.csv")
+    assert read_csv(Path("sweep/summary.csv"))[:-1] == [row | {"threads": ""} for row in old_rows]
 
     table = start(sys.executable, ROOT / "scripts/compare.py", "sweep").ends().output.splitlines()
     assert table[0].split()[:3] == ["run", "optimizer.lr", "status"]
@@ -69,13 +70,13 @@ def test_a_sweep_keeps_its_code_once_and_all_trials_run_that(start):
         assert json.loads(record.read_text())["launches"][0]["code"] == f"../{archive.name}"
 
 
-def test_a_sweep_goes_on_with_new_processes_if_the_server_is_killed(tiny, unbroken):
+def test_a_sweep_goes_on_with_a_new_worker_if_its_worker_is_killed(tiny, unbroken):
     sweep = tiny("-m", "seed=1,0", fault={"what": "dawdle", "step": 15})
     sweep.wait_for_note("dawdling")
-    (server,) = [process for process in sweep.alive() if process.ppid() == sweep.process.pid]
-    server.kill()
+    (worker,) = [process for process in sweep.alive() if process.ppid() == sweep.process.pid]
+    worker.kill()
     (sweep.notes_folder / "hurry").touch()
-    assert "Traceback" not in sweep.ends(None).output
+    assert "Traceback" not in sweep.ends(1).output
     assert_same_run("run/seed-0", unbroken(1))
 
 
