@@ -2,7 +2,8 @@
 
 Run it as `python scripts/soak.py --kills 100`. It needs psutil, which the dev extra has. With
 `--slices 8`, the run has that `trainer.slices`, and each launch takes from 1 to 8 ranks at random.
-With `--strategy fsdp`, the run is sharded.
+With `--strategy fsdp`, the run is sharded. With `--sweep`, it is a halving sweep, with from 2
+to 4 trials at once.
 """
 
 import argparse
@@ -31,6 +32,7 @@ SETTINGS = [
     *("data.augment=true", "data.batch_size=32", "trainer.val_every=20", "trainer.log_every=3"),
     *("checkpoint.every=7", "checkpoint.keep=2", "schedule=plateau", "schedule.cut=0.9"),
 ]
+SWEEP = ["sweep=halving", "halving.factor=2", "optimizer.lr=1e-5,1e-4,1e-3,1e-2", "seed=0,1"]
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 TARGETS = ("the command", "one process", "every process")
 STEPS_PER_KILL = 10
@@ -40,9 +42,11 @@ HANG_SECONDS = 120
 class Launch:
     def __init__(self, folder: Path, settings: list[str], ranks: int) -> None:
         self.token, self.log = uuid.uuid4().hex, folder.with_suffix(".log")
-        command = [*TRAIN, *SETTINGS, *settings, f"trainer.gpus={ranks}", f"run_dir={folder}"]
+        self.is_sweep = SWEEP[0] in settings
+        width = f"launcher.parallel={ranks}" if self.is_sweep else f"trainer.gpus={ranks}"
+        command = [*TRAIN, *SETTINGS, *settings, width, f"run_dir={folder}"]
         with self.log.open("w") as log:
-            environment = os.environ | {"SOAK_TOKEN": self.token}
+            environment = os.environ | {"SOAK_TOKEN": self.token, "OMP_NUM_THREADS": "1"}
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
     def processes(self) -> list[psutil.Process]:
@@ -87,25 +91,30 @@ def strike(launch: Launch, dice: random.Random) -> str | None:
     early = dice.random() < 0.15
 
     def training() -> bool:
-        return " steps of " in launch.log.read_text() or launch.process.poll() is not None
+        sign = " trials at once" if launch.is_sweep else " steps of "
+        return sign in launch.log.read_text() or launch.process.poll() is not None
 
     if not early:
         launch.wait_for(training, HANG_SECONDS, "It did not start")
-    time.sleep(dice.uniform(0.2, 8) if early else dice.uniform(0, 0.6))
+    time.sleep(dice.uniform(0.2, 8) if early else dice.uniform(0, 5 if launch.is_sweep else 0.6))
     number, target, alive = dice.choice(SIGNALS), dice.choice(TARGETS), launch.processes()
     if launch.process.poll() is not None or not alive:
         return None
     chosen = {"the command": alive[:1], "one process": [dice.choice(alive)], "every process": alive}
     had_begun = training()
     launch.send(number, chosen[target])
-    if number == signal.SIGKILL and not had_begun:
-        # If that was the fork server, the command starts its ranks another way, and trains on.
+    if (number == signal.SIGKILL and not had_begun) or (launch.is_sweep and target == TARGETS[1]):
+        # The command trains on if that was only the fork server, or one of a sweep's processes.
+        time.sleep(dice.uniform(0, 3) if launch.is_sweep else 0)
         launch.wait_for(training, HANG_SECONDS, "It hung")
         launch.send(signal.SIGTERM, alive[:1])
     return f"{number.name} to {target}"
 
 
 def differences(folder: Path, reference: Path) -> list[str]:
+    if trials := sorted(path.parent.name for path in reference.glob("*/run.json")):
+        return [f"{n}: {what}" for n in trials for what in differences(folder / n, reference / n)]
+
     def facts(run: Path) -> dict:
         saved = checkpoint_file.read(run / "checkpoints" / "last.pt")
         summary = json.loads((run / "summary.json").read_text())
@@ -129,6 +138,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--slices", type=int)
     parser.add_argument("--strategy", default="ddp")
+    parser.add_argument("--sweep", action="store_true")
     arguments = parser.parse_args()
     dice, steps = random.Random(arguments.seed), STEPS_PER_KILL * max(arguments.kills, 10)
     strikes: Counter[str] = Counter()
@@ -140,6 +150,9 @@ def main() -> None:
     if arguments.slices:
         settings.append(f"trainer.slices={arguments.slices}")
         counts = list(range(1, arguments.slices + 1))
+    if arguments.sweep:
+        settings += [*SWEEP, f"halving.first_step={steps // 4 + 1}"]
+        counts = [2, 3, 4]
     with tempfile.TemporaryDirectory() as name:
         reference, number = Path(name, "unbroken"), 0
         if (unbroken := Launch(reference, settings, counts[0])).finish(HANG_SECONDS + steps):
@@ -156,7 +169,7 @@ def main() -> None:
                     strikes[blow] += 1
                     slowest = max(slowest, time.monotonic() - struck)
                     print(
-                        f"{strikes.total():4}  {ranks} ranks, {blow}: exit status {status}",
+                        f"{strikes.total():4}  {ranks} at once, {blow}: exit status {status}",
                         flush=True,
                     )
                 if status == 2 or (status > 0 and not blow) or (status == 1 and "KILL" not in blow):

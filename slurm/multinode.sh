@@ -80,6 +80,7 @@ on_every_gpu=(srun --ntasks=$((nodes * ranks)) --ntasks-per-node="$ranks"
 # A sweep deals the job's GPUs out itself.
 if [[ " $* " =~ \ (-m|--multirun|sweep=[a-z]+)\  && $* == *launcher.parallel=* ]]; then
     on_every_gpu=()
+    ((gpus == 0)) || export SLURM_GPUS_PER_NODE=$gpus
 fi
 while true; do
     # Bash runs a trap only between commands, hence `&` and `wait`.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
-from . import OURS, long_run, processes
+from . import OURS, long_run, processes, sweeps
 from .contenders import accelerate, bare, captured, lightning, ours
 from .work import FASHION_TRAIN, Work
 
@@ -57,6 +57,37 @@ def _sharded_runs(ranks: int, repeats: int) -> list[dict[str, dict]]:
 def _long_runs(repeats: int) -> list[dict[str, dict]]:
     sizes = {"a million lines": 10**6, "ten lines": 10}
     return [{name: long_run.measure(n) for name, n in sizes.items()} for _ in range(repeats)]
+
+
+@cache
+def _many_trials(repeats: int) -> list[dict[str, dict]]:
+    grids = {"1,000 trials": (100, 10), "4 trials": (2, 2)}
+    return [
+        {name: sweeps.many_trials(*grid) for name, grid in grids.items()} for _ in range(repeats)
+    ]
+
+
+def _sweep_cases() -> dict[str, Case]:
+    names = OURS, sweeps.ONE_BY_ONE, sweeps.SHELL, sweeps.XARGS, sweeps.JOBLIB
+    trials = 4 * sweeps.CORES
+    cases = {
+        "sweep-parallel": Case(
+            f"{trials} trials of 3,000 steps, on {sweeps.CORES} cores",
+            "s",
+            {name: partial(sweeps.whole_sweep, name, trials, 3000) for name in names},
+            (Target(sweeps.ONE_BY_ONE, 0.9 * sweeps.CORES), Target(sweeps.JOBLIB, 1)),
+        ),
+        "sweep-overhead": Case(
+            "A further trial of one step",
+            "s",
+            {name: partial(sweeps.further_trial, name) for name in names[1:3]},
+        ),
+    }
+    for figure in ("planning", "planning-memory", "table", "table-memory"):
+        title, unit = f"A large sweep: {figure}", "MB" if "memory" in figure else "s"
+        measure = partial(_figure, _many_trials, figure)
+        cases[f"sweep-{figure}"] = Case(title, unit, measure_all=measure)
+    return cases
 
 
 def _figure(runs_for: Callable[[int], list[dict]], figure: str, repeats: int) -> dict[str, list]:
@@ -173,7 +204,7 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
         starts = {name: partial(processes.first_step, name, ranks) for name in names}
         title = f"Start to first step, {ranks} CPU rank{'s' * (ranks > 1)}"
         cases[f"start-{ranks}"] = Case(title, "s", starts, peers[:ranks])
-    return cases
+    return cases | _sweep_cases()
 
 
 def _save_case(device: str) -> Case:

@@ -103,8 +103,17 @@ def of_allocation() -> list[Node]:
 def srun(nodes: str = "1") -> list[str]:
     """Starts one task on each of so many nodes, with all that the job has there."""
     shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
-    return ["srun", *shape, "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"]
+    return ["srun", *shape, "--whole", "--overlap", "--cpu-bind=none", "--export=ALL", "--quiet"]
 
 
 def outside_of_steps() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _OF_A_STEP.match(name)}
+    """The variables for that srun."""
+    env = os.environ
+    kept = {name: value for name, value in env.items() if not _OF_A_STEP.match(name)}
+    if "SLURM_GPUS_PER_TASK" in env:  # our one task needs the GPUs of all
+        per_task = int(re.split("[:=]", env["SLURM_GPUS_PER_TASK"])[-1])
+        tasks = min(int(n.partition("(")[0]) for n in env["SLURM_TASKS_PER_NODE"].split(","))
+        kept["SLURM_GPUS_PER_NODE"] = str(per_task * tasks)
+    elif "SLURM_GPUS_PER_NODE" in env:
+        kept["SLURM_GPUS_PER_NODE"] = env["SLURM_GPUS_PER_NODE"]
+    return kept

@@ -117,7 +117,7 @@ def _be_the_trial(order: dict[str, Any], outcome: int) -> NoReturn:
         try:
             request = Request.from_json(order["request"])
             _settle_in(order, request)
-            with ForkServer() as server:
+            with ForkServer(harmless=sys.modules) as server:
                 server.start_if_useful(request.config, apart=restarts.allowed(request.config) > 0)
                 start(prepare(request), server)
         except BaseException as error:

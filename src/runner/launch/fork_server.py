@@ -11,6 +11,7 @@ caller's process may hold anything.
 import os
 import signal
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -45,7 +46,9 @@ class ForkedAgent:
 class ForkServer:
     """A context manager. It does nothing until `start_if_useful` is called."""
 
-    def __init__(self) -> None:
+    def __init__(self, harmless: Collection[str] = ()) -> None:
+        """`harmless` names modules that the ranks may share, though they count as the user's."""
+        self.harmless = {"__main__", "__mp_main__", "bootstrap", *harmless}
         self.decided = False
         self.pid = 0
         self.variables: dict[str, str | None] = {}  # those that torch was imported with
@@ -67,7 +70,7 @@ class ForkServer:
         here = here and trainer["nodes"] in ("auto", 1)
         if not (first and here and (several or apart)) or trainer["device"] == "cuda":
             return
-        if any(map(is_own, sys.modules.keys() - {"__main__", "__mp_main__", "bootstrap"})):
+        if any(map(is_own, sys.modules.keys() - self.harmless)):
             return  # checking a stored run has imported some already
         missing = {k: v for k, v in agent.variables(several).items() if k not in os.environ}
         if missing and "torch" in sys.modules:

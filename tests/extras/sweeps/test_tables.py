@@ -190,8 +190,8 @@ def test_users_text_stays_text():
     latex = table(file="table.tex")
     assert r"a\_b \& 100\% \textbackslash{}input\{x\} \$\#" in latex and "\n{[}x]" in latex
     if shutil.which("pdflatex"):
-        page = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
-        Path("page.tex").write_text(page)
+        head = r"\documentclass{article}\usepackage{booktabs}"
+        Path("page.tex").write_text(head + r"\begin{document}\input{table}\end{document}")
         subprocess.run(["pdflatex", "-halt-on-error", "page"], check=True, capture_output=True)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -32,8 +33,7 @@ def unknown_files(files: dict[str, bytes]) -> list[str]:
 
     def is_known(name: str, content: bytes) -> bool:
         own = name.removeprefix(MODULES)
-        todays = [Path.cwd() / own, ROOT / own] if own != name else [SOURCE / name[len("src/") :]]
-        if name.startswith((MODULES, "src/")) and content in map(_read_if_there, todays):
+        if any(path.read_bytes() == content for path in _todays(name)):
             return True
         paths = history[hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()]
         return name in paths or (own != name and any(f"/{p}".endswith(f"/{own}") for p in paths))
@@ -60,8 +60,11 @@ def unknown_targets(config: Config, files: dict[str, bytes]) -> list[str]:
     return [target for target in targets if not (is_defined(target) or exists(target))]
 
 
-def _read_if_there(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
+def _todays(name: str) -> list[Path]:
+    """The files that a run would import today in place of this one."""
+    top, _, inside = name.partition("/")
+    homes = {"src": [str(SOURCE)], "modules": sys.path}.get(top, [])
+    return [path for home in homes if (path := Path(home, inside).absolute()).is_file()]
 
 
 def _history() -> dict[str, set[str]]:
@@ -88,7 +91,7 @@ def unpack(archive: Archive, folder: Path, is_trusted: bool) -> None:
             beside[(folder / name).parent] = (SOURCE / name[len("src/") :]).parent
         elif name.startswith(MODULES):
             place = Path(archive.record["paths"][name])  # a stranger's run could name any
-            if is_trusted or place in tracked or place == Path.cwd() / name.removeprefix(MODULES):
+            if is_trusted or place in tracked or place in _todays(name):
                 beside[(folder / name).parent] = place.parent
     for ours, todays in beside.items():
         for path in todays.glob("[!.]*"):
