@@ -123,7 +123,7 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
             "From the command to a sweep's first trial",
             "s",
             {
-                "300 trials": partial(processes.sweep_check, 30, 10),
+                "1,000 trials": partial(processes.sweep_check, 100, 10),
                 "2 trials": partial(processes.sweep_check, 2, 1),
             },
         ),
