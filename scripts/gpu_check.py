@@ -25,7 +25,7 @@ Command = Sequence[str]  # the arguments of `python`
 
 def parts(scratch: Path, text: Path | None, fashion_mnist: Path | None) -> dict[str, list[Command]]:
     """Each part's commands. A part with none cannot run here."""
-    tests = ["-m", "pytest", "-m", "cuda", "--verbose", "--durations=5"]
+    tests = ["-m", "pytest", "-m", "cuda or gpu", "--verbose", "--durations=5"]
     benchmark = ["scripts/benchmark.py", "--repeats=3", f"--out={scratch}"]
     benchmark += [f"--fashion-mnist={fashion_mnist}"] if fashion_mnist else []
 

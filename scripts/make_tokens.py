@@ -33,7 +33,7 @@ if "instep" not in sys.modules:
 from instep.data.tokens.sources import INDEX, TOKENIZER, open_source
 from instep.loading.split_names import splits_of
 from instep.loading.tables import parquet_file
-from instep.utils import files, signals
+from instep.utils import files, host, signals
 from instep.utils.errors import Refused, first_line
 
 KINDS = {
@@ -354,7 +354,7 @@ def main() -> int:
         "--val-fraction", type=float, help="by default 0.05, but at most 8 MiB of text"
     )
     parser.add_argument("--shard-mib", type=float, default=32, help="of text; by default 32")
-    parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--workers", type=int, default=host.usable_cores())
     arguments = parser.parse_args()
     if (
         not 0 <= (arguments.val_fraction or 0) < 1

@@ -1,5 +1,6 @@
 """Importing this loads the package from this checkout, whatever else is installed."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -10,3 +11,7 @@ if "pytest" in sys.modules:
     sys.modules["pytest"].register_assert_rewrite("tests.helpers", "tests.cookbook")
 if "instep" not in sys.modules:
     runpy.run_path(str(ROOT / "src" / "bootstrap.py"))["adopt"]()
+if os.environ.get("SPARE_DEVICE"):
+    from tests.spare import device
+
+    device.register(like_a_laptop=os.environ["SPARE_DEVICE"] == "laptop")

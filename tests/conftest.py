@@ -13,7 +13,7 @@ from hypothesis import settings
 from instep.runner.report import curves
 from instep.utils.files import one_at_a_time
 from tests import ROOT
-from tests.helpers import PATIENCE, TINY, TRAIN, Command
+from tests.helpers import GPU, PATIENCE, TINY, TRAIN, Command
 
 # The tests of an extra that has been deleted.
 collect_ignore = [
@@ -31,7 +31,9 @@ def pytest_collection_modifyitems(items):
         if {"start", "on_ranks", "unbroken", "once"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+            item.add_marker(pytest.mark.skip(reason="needs CUDA"))
+        if item.get_closest_marker("gpu") and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, or `make test-device`"))
     gc.freeze()  # all is imported, and need not be searched for garbage again
 
 
@@ -71,7 +73,8 @@ def _sealed_off(shared):
 @pytest.fixture(scope="session", autouse=True)
 def _no_spinning():
     """With more ranks than cores, gloo's thread would interrupt a lock's holder, and then spin."""
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -172,11 +175,12 @@ def unbroken(once):
 def on_ranks(once):
     """Makes several calls of `fit` on the same ranks. Each gets a folder of its name."""
 
-    def on_ranks(name, ranks, calls):
+    def on_ranks(name, ranks, calls, sharing_a_gpu=False):
         def fill(folder):
             listed = {k: {"overrides": c} if isinstance(c, list) else c for k, c in calls.items()}
             (folder / "calls.json").write_text(json.dumps(listed))
-            run_to_end([sys.executable, "-m", "tests.on_ranks", "calls.json", ranks], folder)
+            words = [sys.executable, "-m", "tests.on_ranks", "calls.json", ranks]
+            run_to_end(words + ["sharing"] * sharing_a_gpu, folder)
 
         return once(f"{name}-{ranks}", fill)
 

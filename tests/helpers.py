@@ -24,6 +24,8 @@ TRAIN = (sys.executable, str(ROOT / "src" / "train.py"))
 EVAL = (sys.executable, str(ROOT / "src" / "eval.py"))
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 LOCAL = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+GPU = "spare" if "SPARE_DEVICE" in os.environ else "cuda" if torch.cuda.is_available() else None
+ON_GPU = ("trainer.device=auto", "trainer.gpus=1")
 PATIENCE = 240  # seconds; only a broken run takes that long
 
 
@@ -155,7 +157,7 @@ def scores_on(split, metrics):
 
 
 def checkpoint(folder, name="last.pt"):
-    saved = torch.load(Path(folder, "checkpoints", name), weights_only=True)
+    saved = torch.load(Path(folder, "checkpoints", name), "cpu", weights_only=True)
     return with_shards(saved, Path(folder, "checkpoints")) if "shards" in saved else saved
 
 

@@ -21,9 +21,12 @@ with process.heavy_import():
     from tests import kit
 
 
-def make_calls(calls, configs, all_forked=None):
+def make_calls(calls, configs, all_forked=None, is_sharing=False):
     if all_forked:
         all_forked.wait()  # runner/launch/agent.py says why
+    if is_sharing:  # two ranks may use one GPU only if they pass for two nodes
+        nodes = {"GROUP_WORLD_SIZE": os.environ["WORLD_SIZE"], "NCCL_HOSTID": os.environ["RANK"]}
+        os.environ.update(nodes, LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_SOCKET_IFNAME="lo")
     curves.draw_run = lambda folder: None  # it takes a fifth of a tiny run
     for (name, call), config in zip(calls.items(), configs, strict=True):
         notes = Path(f"{name}-notes").absolute()
@@ -36,7 +39,7 @@ def make_calls(calls, configs, all_forked=None):
             kit.note("result", error=str(error))
 
 
-def main(file, ranks=None):
+def main(file, ranks=None, is_sharing=False):
     calls, conf = json.loads(Path(file).read_text()), ROOT / "tests" / "conf"
     configs = [load_config([f"run_dir={k}", *c["overrides"]], conf) for k, c in calls.items()]
     if ranks is None:
@@ -44,7 +47,7 @@ def main(file, ranks=None):
     here = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
     options = {"run_id": "test", "max_restarts": 0, "start_method": "fork"}
     launch = elastic_launch(LaunchConfig(1, 1, int(ranks), **here, **options), make_calls)
-    launch(calls, configs, multiprocessing.get_context("fork").Barrier(int(ranks)))
+    launch(calls, configs, multiprocessing.get_context("fork").Barrier(int(ranks)), is_sharing)
 
 
 if __name__ == "__main__":

@@ -25,9 +25,12 @@ READ_AT_IMPORT = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 def can_run(words, own_variables):
     import torch
 
+    from instep.utils import host
+
     is_python = words[0] == sys.executable and words[1] != "-X"
     needs_new_imports = own_variables.keys() & {"PYTHONPATH", *READ_AT_IMPORT}
-    return is_python and not needs_new_imports and not torch.cuda.is_available()
+    can_fork = host.is_linux() and not torch.accelerator.is_available()
+    return is_python and not needs_new_imports and can_fork
 
 
 @cache

@@ -2,7 +2,7 @@
 
 gpus: auto    # ranks on each node, at most 16 on a CPU; auto: every visible GPU, or one CPU rank
 nodes: auto   # auto: the job's nodes, or one
-device: auto  # cuda or cpu; auto: the CPU only where there is no GPU at all
+device: auto  # cuda, cpu, or mps for Apple's GPU; auto: cuda, or the CPU if there is no GPU
 
 max_epochs: 20   # an epoch drops its last, incomplete batch
 max_steps: null  # replaces max_epochs

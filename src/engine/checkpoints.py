@@ -1,13 +1,21 @@
-"""Barrier-guarded checkpoints: rank 0 writes, and no rank goes on until it can open the file."""
+"""Barrier-guarded checkpoints: rank 0 writes, and a file counts once every rank can open it.
+
+A large one is copied into the host's memory, and written by a thread while training goes on. That
+thread only makes the file. All that needs the other ranks happens in `finish`.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..utils import activity, checkpoint_file, distributed, files
-from ..utils.errors import Refused, RunFailed
+from ..utils.checkpoint_copy import Copy, copy_if_useful
+from ..utils.errors import Interrupted, Refused, RunFailed
 from ..utils.logging.console import warn
 from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, PREVIOUS, RunFolder
 from .config import CheckpointConfig
@@ -38,12 +46,15 @@ class Checkpoints:
         self.description, self.timeout, self.stores = description, timeout, stores
         self.own_steps: set[int] = set()  # whose step files this run wrote, and so may delete
         self.listed_shards: dict[tuple[str, bytes], set[str]] = {}  # what `tidy` has read so far
+        self.unfinished: State | None = None  # as it was at the save that does not count yet
+        self.background: tuple[Future, Copy] | None = None  # on rank 0
 
     def is_due(self, step: int) -> bool:
         return _falls_on(step, self.config.every) or _falls_on(step, self.config.keep_every)
 
-    def save(self, state: State, learner: Learner) -> None:
-        """Every rank calls this."""
+    def save(self, state: State, learner: Learner, *, may_go_on: bool = False) -> None:
+        """Every rank calls this. With `may_go_on`, it can return before the file is written."""
+        self.finish()
         if _falls_on(state.step, self.config.keep_every) and state.step not in state.permanent:
             state.permanent.append(state.step)
         with activity.timed("saving"):
@@ -54,17 +65,48 @@ class Checkpoints:
             with self._explaining_failure(state.step):
                 for store in self.stores:
                     content = store(content, learner.task)
-            seal = distributed.on_rank_zero(
-                "saving a checkpoint", lambda: self._write(content, state)
+            saved = self.unfinished = replace(
+                state, kept=[*state.kept], permanent=[*state.permanent]
             )
-            self.own_steps = set(state.kept)
+            is_written = distributed.on_rank_zero(
+                "saving a checkpoint", lambda: self._start_writing(content, saved, may_go_on)
+            )
+        if is_written:
+            self.finish()
+
+    def finish(self, *, only_if_written: bool = False) -> None:
+        """Every rank calls this. It waits for the last save, and makes that count."""
+        state, last = self.unfinished, self.folder / LAST
+        if state is None:
+            return
+        is_busy = self.background is not None and not self.background[0].done()
+        if only_if_written and distributed.all_reduce_max([is_busy])[0]:
+            return
+        self.unfinished = None
+        with activity.timed("saving"):
             # The seal tells the new file from the one before, which had the same name.
-            last = self.folder / LAST
-            blind = save_barrier(last, seal, self.timeout)
-        if blind:
-            raise RunFailed(
-                f"Ranks {blind} cannot open the new {last}. Is it on a shared file system?"
-            )
+            seal = distributed.on_rank_zero("saving a checkpoint", self._seal_once_written)
+            if blind := save_barrier(last, seal, self.timeout):
+                raise RunFailed(
+                    f"Ranks {blind} cannot open the new {last}. Is it on a shared file system?"
+                )
+            # Older files go only now.
+            tidy = self._explaining_failure(state.step)(self.tidy)
+            distributed.on_rank_zero("saving a checkpoint", lambda: tidy(state))
+        self.own_steps = set(state.kept)
+
+    @contextmanager
+    def leaving_no_thread(self) -> Iterator[None]:
+        """Goes around the loop. If that fails, only a second Ctrl-C ends the write too."""
+        try:
+            yield
+        except Interrupted:
+            if self.background:
+                self.background[1].is_dropped = True
+            raise
+        finally:
+            with activity.slow("saving a checkpoint"):
+                wait([self.background[0]] if self.background else [])
 
     def _still_there(self, state: State) -> list[int]:
         """The best steps, without any whose file someone has deleted in the meantime."""
@@ -83,20 +125,36 @@ class Checkpoints:
             state.keep_best_of({*kept, state.step})
         return state.kept
 
-    def _write(self, content: dict[str, Any], state: State) -> bytes:
+    def _start_writing(self, content: dict[str, Any], state: State, may_go_on: bool) -> bool:
+        """Returns whether the file is there already."""
+        with self._explaining_failure(state.step):
+            copy = copy_if_useful(content) if may_go_on else None
+        if copy is None:
+            self._write(partial(checkpoint_file.write, checkpoint=content), state)
+            return True
+        thread = ThreadPoolExecutor(1)
+        self.background = thread.submit(self._write, copy.to_file, state), copy
+        thread.shutdown(wait=False)
+        return False
+
+    def _write(self, write_to: Callable[[Path], None], state: State) -> None:
         last = self.folder / LAST
         with self._explaining_failure(state.step):
             self.folder.mkdir(exist_ok=True)
             # The file is written once, under a temporary name. Its other names are hard links.
             with files.replacing(last) as new:
-                checkpoint_file.write(new, content)
+                write_to(new)
                 if state.among_best or state.step in state.permanent:
                     files.link(new, self.folder / step_file(state.step))
                 if last.exists():
                     files.link(last, self.folder / PREVIOUS)
             files.flush_folder(self.folder)
-            self.tidy(state)  # older files go only once the new one is safe
-        return checkpoint_file.seal_of(last)
+
+    def _seal_once_written(self) -> bytes:
+        if self.background:
+            self.background[0].result()  # raises what has gone wrong there
+            self.background = None
+        return checkpoint_file.seal_of(self.folder / LAST)
 
     @contextmanager
     def _explaining_failure(self, step: int) -> Iterator[None]:

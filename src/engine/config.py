@@ -21,7 +21,7 @@ class TrainerConfig:
 
     gpus: Count | Literal["auto"]
     nodes: Count | Literal["auto"]
-    device: Literal["auto", "cuda", "cpu"]
+    device: Literal["auto", "cuda", "mps", "cpu"]
 
     max_epochs: Extends[Count | None]
     max_steps: Extends[Count | None]
@@ -31,7 +31,7 @@ class TrainerConfig:
     log_every: Count
 
     precision: Literal["auto", "fp32", "bf16", "fp16"]
-    accumulate: Count
+    accumulate: Count | Literal["auto"]
     clip_norm: Positive | None
     compile: bool
 

@@ -85,6 +85,10 @@ class Plan:
         size, pieces = batch_size or self.batch_size, self.all_pieces()
         return [slice(size * i // pieces, size * (i + 1) // pieces) for i in self.own_pieces()]
 
+    def sizes(self) -> list[int]:
+        """The samples in each of this rank's pieces."""
+        return [share.stop - share.start for share in self.shares()]
+
     def train_indices(
         self, size: int, start: int, weights: np.ndarray | None = None
     ) -> Iterator[np.ndarray]:

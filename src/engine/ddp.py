@@ -123,6 +123,10 @@ class DDP:
         """Makes all weights and buffers equal, before they are scored or saved."""
         self.replicas.synchronize()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Its own entries of a checkpoint. `build_task` gets them back."""
+        return {}
+
     def whole_weights(self, task: Task, with_gradients: bool = False) -> AbstractContextManager:
         """Inside, each rank can use the task at its own pace. Under DDP, it always can."""
         return nullcontext()
@@ -223,6 +227,6 @@ def _wrap_in_ddp(module: LossModule, find_unused_parameters: bool) -> Distribute
     # DDP sends gradients in buckets, and rearranges these after its first pass. That changes the
     # order of the sums. Doing it now gives a resumed run the same bits as an unbroken one.
     for _ in range(2):
-        ddp(None, dry_run=True)[0].backward()
+        ddp(None, only_zeros_for=[*module.weights])[0].backward()
         module.zero_grad()
     return ddp

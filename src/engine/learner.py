@@ -64,11 +64,15 @@ class Learner:
 
     # ---- Around a step
 
-    def begin_step(self, batches: list[Batch], steps_done: int) -> None:
+    def take_note_of(self, batches: list[Batch]) -> None:
+        """Of the samples that they lack."""
         self.skipped.note(batches)
         if isinstance(batches[0], Incomplete) and batches[0].is_tiny:
             for phase in self.phases:
                 phase.batch_loss.expect_ranks_without_samples()
+
+    def begin_step(self, batches: list[Batch], steps_done: int) -> None:
+        self.take_note_of(batches)
         if steps_done in self.freezing.thaws:
             with self.freezing.thawing(steps_done):
                 self._wrap_losses()
@@ -129,6 +133,7 @@ class Learner:
             "phases": [phase.state_dict() for phase in self.phases],
             "by_hand": self.freezing.state_dict(),
             **self.attributes.state_dict(),
+            **self.strategy.state_dict(),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

@@ -55,6 +55,7 @@ def train(
         first_bad_step = learner.metrics.fetch()
         decision = stop_sync.agree(step, first_bad_step)
         learner.skipped.agree()
+        checkpoints.finish(only_if_written=not calls_back)  # a callback may read the files
         if logs:
             learner.check_ranks_agree(step)
 
@@ -84,11 +85,11 @@ def train(
             loggers.log(step, trained | scored | state.callback_metrics)
             state.callback_metrics = {}
 
-        # Save. This returns once every rank can open the file.
+        # Save. If the run ends here, this returns only once every rank can open the file.
         if saves or state.outcome or state.among_best or decision.stop or decision.save_by_clock:
             learner.synchronize(step)
             loggers.flush()
-            checkpoints.save(state, learner)
+            checkpoints.save(state, learner, may_go_on=not (state.outcome or decision.stop))
             stop_sync.saved()
 
         if decision.stop and not state.outcome:

@@ -1,7 +1,7 @@
 """A task's loss as a module, whose count travels with its gradient."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -67,9 +67,11 @@ class LossModule(nn.Module):
         self.scaler, self.needs_every_gradient = scaler, needs_every_gradient
         self.unit = 1 / plan.batch_size  # cancels too, and keeps the sums small enough for fp16
 
-    def forward(self, batch: Batch, dry_run: bool = False) -> tuple[Tensor, Metrics]:
-        if dry_run:
-            return self.zero(), {}
+    def forward(
+        self, batch: Batch, only_zeros_for: list[nn.Parameter] | None = None
+    ) -> tuple[Tensor, Metrics]:
+        if only_zeros_for is not None:  # a pass that runs no loss, and just makes DDP communicate
+            return self.zero(only_zeros_for), {}
         loss, metrics = self.loss(batch)
         total, count = self.total_of(loss), loss.detach().count
         return self.scaler.scale(total * self.unit) + self.counter * (count * self.unit), metrics
@@ -83,11 +85,11 @@ class LossModule(nn.Module):
                 "The loss has no gradient. Is it detached, computed under no_grad, or made from "
                 "frozen weights alone?"
             )
-        return self.zero() if self.needs_every_gradient else self.counter * 0
+        return self.zero(self.weights) if self.needs_every_gradient else self.counter * 0
 
-    def zero(self) -> Tensor:
-        """Zero, with a gradient of zero for every weight."""
-        return sum((weight.sum().real for weight in self.weights), self.counter) * 0
+    def zero(self, weights: Iterable[Tensor]) -> Tensor:
+        """Zero, with a gradient of zero for each of these weights."""
+        return sum((weight.sum().real for weight in weights), self.counter) * 0
 
 
 def zero_gradients(weights: list[nn.Parameter]) -> None:

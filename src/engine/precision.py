@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from ..utils import devices
 from .config import TrainerConfig
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -12,9 +13,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def name(trainer: TrainerConfig, device: torch.device) -> str:
     if trainer.precision != "auto":
         return trainer.precision
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return "bf16"
-    return "fp32"
+    return "bf16" if devices.has_bf16(device) else "fp32"
 
 
 def dtype(trainer: TrainerConfig, device: torch.device) -> torch.dtype:

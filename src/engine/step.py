@@ -7,7 +7,7 @@ Do not read a value back from the GPU here, as `.item()` does: the GPU would wai
 To log a value, put it in `measured`, as a tensor.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..utils import dtensors
 from ..utils.metrics import Mean, Metrics, samples_in_batch
 from . import precision
-from .data import Batch, size_of, what_is_left
+from .data import Batch, Split, size_of, what_is_left
 from .learner import Learner
 from .methods import Method
 from .optimizers import may_draw
@@ -27,7 +27,7 @@ class TrainStep:
     def __init__(self, learner: Learner) -> None:
         self.learner, self.task, self.strategy = learner, learner.task, learner.strategy
         self.trainer, self.device = learner.trainer, learner.plan.device
-        self.full_sizes = [share.stop - share.start for share in learner.plan.shares()]
+        self.full_sizes = learner.plan.sizes()
 
     def __call__(self, batches: list[Batch], steps_done: int) -> None:
         """`batches` is this rank's part of the batch: one piece, or `trainer.accumulate` many."""
@@ -95,6 +95,10 @@ class TrainStep:
     @classmethod
     def prepare(cls, task: nn.Module) -> None:
         """Called with a newly built task, before it gets its optimizers."""
+
+    def batches(self, split: Split, start: int) -> Iterator[list[Batch]]:
+        """What the loop gives this step, from step `start` on."""
+        return split.train_batches(self.learner.plan, start)
 
     def close(self) -> None:
         """Called when the loop has ended."""

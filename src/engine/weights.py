@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
-from ..utils import dtensors, torch_private
+from ..utils import devices, dtensors, torch_private
 from ..utils.errors import Refused, first_few
 from . import modes
 from .task import Task
@@ -83,8 +83,9 @@ def short_hash(saved: Mapping[str, Any]) -> str:
 
 def checksums(tensors: Iterable[Tensor]) -> Tensor:
     """Quick, and without waiting for the device: a number for each tensor, to notice a change."""
-    sums = [values_of(t.detach()).sum().abs().double() for t in tensors if not t.is_quantized]
-    return torch.stack(sums) if sums else torch.zeros(0)
+    sums = [values_of(t.detach()).sum().abs() for t in tensors if not t.is_quantized]
+    widened = [each.to(devices.widest_float(each.device)) for each in sums]
+    return torch.stack(widened) if sums else torch.zeros(0)
 
 
 def are_finite(task: Task) -> bool:

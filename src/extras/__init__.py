@@ -47,6 +47,8 @@ KEYS = {
     "halving.first_step": Key("sweeps", None, Count | None),
     "halving.factor": Key("sweeps", 3, Annotated[int, Field(ge=2)]),
 }
+# By a key of the core, with the value that asks for the extra.
+VALUES = {("trainer.accumulate", "auto"): Key("auto_accumulate", 1, None)}
 # By flag. Such an extra has a module `command`, whose `run` takes the place of training.
 COMMANDS = {("--check",): "check", ("--multirun", "-m"): "sweeps"}
 # By a group's option. These are files in the extra's own conf/.
@@ -126,6 +128,7 @@ def for_changed_data() -> Any:
 def in_use(config: dict[str, Any]) -> list[Extra]:
     flat = flatten(config)
     asking = {each.extra: key for key, each in KEYS.items() if flat.get(key, each.off) != each.off}
+    asking |= {each.extra: f"{k}={v}" for (k, v), each in VALUES.items() if flat.get(k) == v}
     return [load(name, key).Main(config) for name, key in asking.items()]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..engine import kernels
-from ..utils import activity
+from ..utils import activity, devices
 from ..utils.trees import tree_map
 
 STEPS_AHEAD = 3
@@ -20,25 +20,25 @@ STEPS_AHEAD = 3
 def on_device(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     if device.type == "cpu":
         return batches
-    if device.type == "cuda":
+    if devices.has_streams(device):
         return _copied_ahead(batches, device)
     return (_map_movable(batch, lambda item: _moved(item, device)) for batch in batches)
 
 
 def _copied_ahead(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     """Copies on a stream of its own, so a batch travels while the step before it still runs."""
-    side = _copy_stream(device)
-    queued: deque[torch.cuda.Event] = deque()
+    gpu, side = devices.module(device), _copy_stream(device)
+    queued: deque[Any] = deque()  # an event for each step
     for batch in batches:
-        main = torch.cuda.current_stream(device)
+        main = gpu.current_stream(device)
 
-        def move(item: Any, main: torch.cuda.Stream = main) -> Any:
+        def move(item: Any, main: Any = main) -> Any:
             # `record_stream` needs a dense tensor, so all else is copied on the main stream.
             if not isinstance(item, Tensor) or item.layout != torch.strided:
                 return _moved(item, device)
             kernels.note_shape(item)
-            with torch.cuda.stream(side):
-                moved = item.to(device, non_blocking=True)
+            with gpu.stream(side):
+                moved = devices.fit_for(device, item).to(device, non_blocking=True)
             moved.record_stream(main)
             return moved
 
@@ -55,9 +55,9 @@ def _copied_ahead(batches: Iterator[Any], device: torch.device) -> Iterator[Any]
 
 
 @cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+def _copy_stream(device: torch.device) -> Any:
     """Only one: the allocator keeps memory for each stream, so new ones would pile it up."""
-    return torch.cuda.Stream(device)
+    return devices.module(device).Stream(device)
 
 
 def _map_movable(item: Any, move: Callable[[Any], Any]) -> Any:
@@ -71,6 +71,8 @@ def _can_move(item: Any) -> bool:
 
 
 def _moved(item: Any, device: torch.device) -> Any:
+    if isinstance(item, Tensor):
+        return devices.fit_for(device, item).to(device)
     options = {"non_blocking": True} if _takes_non_blocking(type(item).to) else {}
     moved = item.to(device, **options)
     return item if moved is None else moved  # some move themselves in place

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from ..engine.data import Batch, Plan, Split
-from ..utils import seeding
+from ..utils import devices, seeding
 from ..utils.errors import Refused
 from .sampling import Draw
 
@@ -73,8 +73,9 @@ class TensorSplit(Split):
 
     def _prepare(self, indices: Tensor, plan: Plan) -> Iterator[list[Batch]]:
         """`indices` has a row for each step."""
-        if plan.device.type == "cuda":
+        if devices.has_streams(plan.device):  # so that the copy does not wait for the GPU
             indices = indices.pin_memory().to(plan.device, non_blocking=True)
+        indices = indices.to(plan.device)
         shares = plan.shares(indices.shape[1])
         own = slice(shares[0].start, shares[-1].stop)
         own_indices = indices[:, own].flatten()
@@ -85,7 +86,7 @@ class TensorSplit(Split):
             inputs = inputs.unflatten(0, indices.shape)[:, own].flatten(0, 1)
         rest = [tensor.index_select(0, own_indices) for tensor in self.tensors[1:]]
         sizes = [share.stop - share.start for share in shares] * len(indices)
-        if plan.device.type == "cuda":
+        if devices.is_accelerator(plan.device):
             pieces: Iterator[Tensor] = iter(self._converted(inputs).split(sizes))
         else:  # each just before its step, which then finds it in the CPU's cache
             pieces = map(self._converted, inputs.split(sizes))
@@ -103,4 +104,4 @@ class TensorSplit(Split):
         return inputs if self.convert is None else self.convert(inputs)
 
     def _move(self, device: torch.device) -> None:
-        self.tensors = tuple(tensor.to(device) for tensor in self.tensors)
+        self.tensors = tuple(devices.fit_for(device, each).to(device) for each in self.tensors)

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..engine.data import Plan
-from ..utils import signals
+from ..utils import devices, host, signals
 from ..utils.errors import as_failure, pack, unpack
 from ..utils.torch_private import shut_down_workers
 from ..utils.trees import is_no_plain_container, tree_map
@@ -41,7 +41,7 @@ def load(source: Dataset, requests: Iterable | None, plan: Plan, workers: int) -
         sampler=requests,
         collate_fn=_packed if workers else _unchanged,
         num_workers=workers,
-        pin_memory=plan.device.type == "cuda",
+        pin_memory=devices.has_streams(plan.device),
         generator=torch.Generator(),  # or iter() would draw from the global one
         worker_init_fn=partial(_set_up_worker, os.getpid()),
         multiprocessing_context="fork" if workers else None,  # no dataset has to be picklable
@@ -150,7 +150,8 @@ def _set_up_worker(parent: int, _worker: int) -> None:
     signals.exit_with_parent(parent)
     # Large tensors travel through a socket. As a file in TMPDIR, a site's cleaner could delete it,
     # and a killed worker would leave it behind. Linux keeps a name that begins with \0 in memory.
-    vars(multiprocessing.connection)["arbitrary_address"] = lambda _: f"\0loader-{uuid.uuid4()}"
+    if host.is_linux():
+        vars(multiprocessing.connection)["arbitrary_address"] = lambda _: f"\0loader-{uuid.uuid4()}"
 
 
 class LoadError:

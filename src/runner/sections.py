@@ -87,7 +87,7 @@ def plan(config: Config, device: torch.device) -> Plan:
         seed=config["seed"],
         batch_size=batch_size,
         eval_batch_size=eval_batch_size or min(batch_size, EVAL_BATCH_LIMIT),
-        accumulate=config["trainer"]["accumulate"],
+        accumulate=schema.accumulate(config),
         num_workers=num_workers,
         eval_samples=config["trainer"]["eval_samples"],
         rank=distributed.rank(),

@@ -8,8 +8,9 @@ import pickle
 import shutil
 import zipfile
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,17 +35,29 @@ class Damaged(Refused):
 
 def write(path: Path, checkpoint: dict[str, Any]) -> None:
     """Returns once the file is on the disk."""
+    with writing(path) as writer:
+        try:
+            serialize(checkpoint, writer)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise writer.error or error from None
+
+
+def serialize(checkpoint: dict[str, Any], writer: Any) -> None:
     version = SHARDED_FORMAT if SHARDS in checkpoint else FORMAT
     content = storable.pack({"format": version, **checkpoint})
     # Our checksum covers the headers too and runs beside the write, so torch's is left out.
-    options = {"save.compute_crc32": False, "save.use_pinned_memory_for_d2h": True}
-    patched = serialization.patch(options)  # type: ignore[attr-defined]
-    with path.open("wb") as file, ThreadPoolExecutor(2) as helpers, patched:
+    options = {"save.compute_crc32": False}
+    options["save.use_pinned_memory_for_d2h"] = torch.cuda.is_initialized()
+    with serialization.patch(options):  # type: ignore[attr-defined]
+        torch.save(content, writer)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator["_Writer"]:
+    """Takes the bytes that `serialize` gives. Then it seals the file, and puts it on the disk."""
+    with path.open("wb") as file, ThreadPoolExecutor(2) as helpers:
         writer = _Writer(file, helpers)
-        try:
-            torch.save(content, writer)  # type: ignore[arg-type]
-        except RuntimeError as error:  # torch hides a full disk behind an error of its own
-            raise writer.error or error from None
+        yield writer
         writer.seal()
 
 

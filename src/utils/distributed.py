@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import activity, seeding, torch_private
+from . import activity, devices, seeding, torch_private
 from .errors import Refused, as_failure, pack, unpack
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class _Groups:
     to_allow_gather: str = ""  # in a step whose batch comes in pieces: the setting that ends that
     gather_pieces: Callable[[Tensor], Tensor] | None = None  # there, while the loss runs
     gathers: int = 0  # calls of `gather` that communicated
-    before_waiting: Callable[[], None] | None = None  # for a strategy whose ranks serve one another
+    before_waiting: Callable[[], None] | None = None  # an extra may have its ranks talk first
 
 
 # Global, as torch's own default group is: a task calls `gather` with no object of ours at hand.
@@ -47,17 +47,17 @@ groups = _Groups()
 
 def connect(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
     """Makes the groups, once in a process's life."""
-    cuda = device.type == "cuda"
+    on_gpu, backend = devices.is_accelerator(device), dist.get_default_backend_for_device(device)
     with activity.watched("connecting over gloo"):
         if not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+            both = f"cpu:gloo,{device.type}:{backend}" if on_gpu else backend
             dist.init_process_group(
-                backend, store=store, rank=rank, world_size=world_size, timeout=NEVER
+                both, store=store, rank=rank, world_size=world_size, timeout=NEVER
             )
         groups.store, groups.task = store, dist.group.WORLD
-        groups.gradients = dist.new_group(backend="nccl" if cuda else "gloo", timeout=NEVER)
+        groups.gradients = dist.new_group(backend=backend, timeout=NEVER)
         groups.control = dist.new_group(backend="gloo", timeout=NEVER)
-    if cuda:
+    if on_gpu:
         with activity.watched("connecting over NCCL"):  # it does that at its first collective
             ones = torch.ones(1, device=device)
             dist.all_reduce(ones, group=groups.gradients)
@@ -96,10 +96,14 @@ def collectives_entered() -> list[int]:
     return [torch_private.collectives_entered(group) for group in all_groups]
 
 
-def _control() -> Any:
-    """The group for a collective in which this rank waits for the others."""
+def _about_to_wait() -> None:
     if groups.before_waiting:
         groups.before_waiting()
+
+
+def _control() -> Any:
+    """The group for a collective in which this rank waits for the others."""
+    _about_to_wait()
     return groups.control
 
 
@@ -121,6 +125,7 @@ def all_come_within(seconds: float) -> bool:
     """A barrier that the others may never reach. Unlike a collective, it can be given up."""
     if not connected():
         return True
+    _about_to_wait()
     groups.meetings += 1
     key, deadline = f"meeting/{groups.meetings}", time.monotonic() + seconds
     groups.store.add(key, 1)
@@ -266,19 +271,22 @@ class _Gather(torch.autograd.Function):
         counts = torch.zeros(world_size(), dtype=torch.int64)
         counts[rank()] = len(tensor)
         with activity.timed("waiting"):
+            _about_to_wait()
             dist.all_reduce(counts)
         sizes = counts.tolist()
         ctx.own = slice(sum(sizes[: rank()]), sum(sizes[: rank() + 1]))
         padded = tensor.new_zeros(max(sizes), *tensor.shape[1:])
         padded[: len(tensor)] = tensor
         pieces = [torch.empty_like(padded) for _ in sizes]
+        _about_to_wait()
         dist.all_gather(pieces, padded)
         return torch.cat([piece[:size] for piece, size in zip(pieces, sizes, strict=True)])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         total = gradient.clone(memory_format=torch.contiguous_format)
-        if total.is_cuda:  # NCCL may deadlock if DDP's group is still at work
-            torch.cuda.synchronize(total.device)
+        if not total.is_cpu:  # NCCL may deadlock if DDP's group is still at work
+            devices.module(total.device).synchronize(total.device)
+        _about_to_wait()
         dist.all_reduce(total)  # every rank's loss depends on this rank's rows
         return total[ctx.own]

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from . import devices
+
 
 class HostGenerator(NamedTuple):
     """One of the CPU's global generators."""
@@ -39,8 +41,8 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
     seed = derive(*parts)
     for each in HOST_GENERATORS:
         each.seed(seed)
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    if device is not None and devices.is_accelerator(device):
+        devices.module(device).manual_seed(seed)  # of the current device, which a job has set
 
 
 def generator(*parts: int | str) -> np.random.RandomState:
@@ -51,14 +53,15 @@ def generator(*parts: int | str) -> np.random.RandomState:
 def bookmark(device: torch.device | None = None) -> Callable[[], None]:
     """Returns a function that takes all generators back to where they are now."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    gpu = torch.cuda.get_rng_state(device) if device and device.type == "cuda" else None
+    gpu = devices.module(device) if device and devices.is_accelerator(device) else None
+    on_gpu = gpu and gpu.get_rng_state(device)
 
     def go_back() -> None:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
-        if device and gpu is not None:
-            torch.cuda.set_rng_state(gpu, device)
+        if gpu:
+            gpu.set_rng_state(on_gpu, device)
 
     return go_back
 

@@ -78,9 +78,10 @@ def listening() -> Iterator[None]:
                 signal.signal, number, signal.signal(number, _on_signal) or signal.SIG_DFL
             )
         if handled():
-            reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            undo.callback(os.close, reading)
-            undo.callback(os.close, writing)
+            reading, writing = os.pipe()
+            for end in (reading, writing):
+                os.set_blocking(end, False)
+                undo.callback(os.close, end)
             undo.callback(
                 signal.set_wakeup_fd, signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
             )

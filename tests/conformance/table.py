@@ -35,7 +35,7 @@ def through_a_mean(model, batch):
     labels = torch.where(batch[0][:, 0] > 0.8, (batch[1][:, 0] > 0).long(), -100)
     count = (labels >= 0).sum()
     return F.cross_entropy(
-        model(batch[0]).expand(-1, 2) * torch.tensor([1, -1]), labels
+        model(batch[0]).expand(-1, 2) * labels.new_tensor([1, -1]), labels
     ) * count, count
 
 

@@ -15,6 +15,7 @@ from instep import Plan, Sum
 from instep.data.datasets import from_datasets
 from tests.conformance import table
 from tests.curve import Curve, Regress, train
+from tests.helpers import GPU
 
 Named = namedtuple("Named", "inputs text")
 
@@ -49,7 +50,7 @@ KINDS = {
     "to() in place": (table.Movable, lambda batch: [batch.inputs, batch.targets]),
     "nested": (nested, leaves_of_nested),
 }
-DEVICES = ["meta", pytest.param("cuda:0", marks=pytest.mark.cuda)]
+DEVICES = ["meta", pytest.param(f"{GPU}:0", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.slow

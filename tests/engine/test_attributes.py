@@ -263,7 +263,7 @@ def test_other_numbers_of_ranks_go_on_with_those_of_rank_0(runs, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
 def test_a_task_and_a_callback_resume_exactly(device):
     settings = [f"trainer.device={device}", "trainer.gpus=1", "trainer.deterministic=true"]
     assert_resumes_exactly(PROBE, *settings, task=Curriculum)
@@ -284,7 +284,7 @@ class Anneals(Regress):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("auto", marks=pytest.mark.gpu)])
 def test_the_best_checkpoint_is_tested_and_opened_with_its_own_attributes(device):
     test = f"data.test={{_target_:{curve.path(curve.Curve)},size:5,seed:2}}"
     run = train(test, f"trainer.device={device}", "trainer.gpus=1", task=Anneals)

@@ -25,9 +25,10 @@ from instep.loading import context
 from instep.models.gpt import GPT
 from instep.runner.jobs.peaks import peak_flops
 from instep.tasks.pretrain import Pretrain
+from instep.utils import devices
 from scripts import make_tokens
 from tests import ROOT, language
-from tests.helpers import assert_same_run, contents, needs, usable, wait_for
+from tests.helpers import GPU, assert_same_run, contents, needs, usable, wait_for
 
 SMALL = [
     *("experiment=pretrain", "data.context=8", "data.batch_size=6", "logger=none"),
@@ -404,10 +405,10 @@ def test_the_script_goes_on_after_a_kill(start, make):
     assert Path("killed/train_00001.bin").stat().st_mtime_ns == written
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 def test_on_a_known_gpu_the_run_reports_its_mfu():
     two_sources("data")
     run = fit(
-        load_config([*SMALL, *GPT_SIZE, "data.root=data", "trainer.device=cuda", "trainer.gpus=1"])
+        load_config([*SMALL, *GPT_SIZE, "data.root=data", "trainer.device=auto", "trainer.gpus=1"])
     )
-    assert ("mfu" in run.summary["speed"]) == bool(peak_flops(torch.cuda.get_device_name()))
+    assert ("mfu" in run.summary["speed"]) == bool(peak_flops(devices.name(torch.device(GPU))))

@@ -199,11 +199,11 @@ def test_without_the_extra_the_message_names_it(start):
     )
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 def test_on_a_gpu_it_learns_with_recomputing_in_bf16(model):
     run = train(
         model,
-        "trainer.device=cuda",
+        "trainer.device=auto",
         "trainer.gpus=1",
         *usable("trainer.recompute=true"),
         "model.dtype=bfloat16",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...utils import torch_private
+from ...utils import devices, torch_private
 from ...utils.dtensors import in_module, is_dtensor
 from ...utils.errors import Refused
 from ..task import OptimizerFactory, Task
@@ -72,7 +72,7 @@ def _can_fuse(factory: Any, chosen: dict[str, Any], weights: list[Tensor], task:
     if chosen.get("dampening"):  # see `_start_momentum_at_zero`
         return False
     kind = getattr(factory, "func", factory)
-    if kind is torch.optim.Adagrad and weights[0].is_cuda:
+    if kind is torch.optim.Adagrad and not weights[0].is_cpu:
         return False  # not in every version of torch
     if in_module(task) and kind not in (torch.optim.Adam, torch.optim.AdamW):
         return False  # only these two fused kernels take shards
@@ -103,7 +103,7 @@ def _start_momentum_at_zero(optimizer: Optimizer) -> None:
 
 def can_have_graph(device: torch.device) -> bool:
     """On such a device an eager step is set up like a captured one, so both give the same bits."""
-    return device.type == "cuda"
+    return devices.has_streams(device)
 
 
 def is_capturable(optimizer: Optimizer) -> bool:

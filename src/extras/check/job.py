@@ -13,9 +13,10 @@ import torch.distributed as dist
 from ... import extras
 from ...engine import kernels
 from ...engine.checkpoints import read_on_all_ranks
+from ...engine.optimizers import can_have_graph
 from ...runner.jobs.job import Job
 from ...runner.jobs.run_lock import check_shared
-from ...utils import activity, distributed, files, signals
+from ...utils import activity, devices, distributed, files, signals
 from ...utils.errors import Failure, Refused, RunFailed
 from ...utils.logging.console import say, short
 from ...utils.run_folder import LAST, RunFolder
@@ -155,8 +156,8 @@ class CheckJob(Job):
         )
 
     def _compare_graph(self, probe: Probe, eager: Result) -> None:
-        if self.device.type != "cuda":
-            say("skip  There is no CUDA graph on a CPU.")
+        if not can_have_graph(self.device):
+            say(f"skip  There is no CUDA graph on a {devices.name(self.device)}.")
             return
         if "cuda_graph" not in extras.present():
             say("skip  This project has no extra for a CUDA graph.")

@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...engine import metric_objects
-from ...engine.data import Batch, Plan
+from ...engine.data import Batch, Plan, copy_of
 from ...engine.learner import Learner
-from ...engine.optimizers import is_capturable, may_draw, parts
+from ...engine.optimizers import can_have_graph, is_capturable, may_draw, parts
 from ...engine.phases import TrainedPhase
 from ...engine.step import TrainStep
 from ...runner.config import Config
-from ...utils import distributed, seeding
+from ...utils import devices, distributed, seeding
 from ...utils.errors import RunFailed, first_line
 from ...utils.logging import wandb_calls
 from ...utils.logging.console import say
@@ -42,7 +42,8 @@ def obstacle_in_config(config: Config, plan: Plan) -> str | None:
     trainer = config["trainer"]
     is_sharded = trainer.get("strategy") == "fsdp" and trainer["shard_ranks"] != 1
     obstacles = {
-        "it runs on the CPU": plan.device.type != "cuda",
+        f"it runs on the {devices.name(plan.device)}": not can_have_graph(plan.device),
+        "trainer.accumulate=auto may repeat a step": trainer["accumulate"] == "auto",
         "FSDP frees the weights after each block": is_sharded and plan.world_size > 1,
         "each slice needs its own seed": trainer.get("slices"),
         "recomputing needs the generator's state": trainer.get("recompute"),
@@ -58,7 +59,9 @@ class GraphedStep(TrainStep):
     def __init__(self, learner: Learner) -> None:
         super().__init__(learner)
         self.optimizers = [part for optimizer in learner.optimizers for part in parts(optimizer)]
+        self.gpu = devices.module(self.device)
         self.graph: torch.cuda.CUDAGraph | None = None
+        self.shows_own_gradients = False  # `.grad` is the memory that the graph writes
         self.warmup_left = 0
         self.recorded_phases: list[TrainedPhase] | None = None
         self.is_wanted = self._is_wanted()
@@ -76,6 +79,7 @@ class GraphedStep(TrainStep):
         was_lent = self.graph is not None and self.learner.synchronized_at == steps_done
         if was_lent and (changed := changes_in_python(self.as_recorded)):
             self.give_up(f"a validation or a callback changed {changed[0]} in Python")
+        self.shows_own_gradients &= not was_lent
         super().__call__(batches, steps_done)
 
     def run(self, batches: list[Batch]) -> Logged:
@@ -93,12 +97,16 @@ class GraphedStep(TrainStep):
             return logged
         leaves, layout = tree_flatten(batches)
         if self.graph is None or _form(leaves, layout) != self.form:
+            self.shows_own_gradients = False
             return super().run(batches)
         # A graph always reads the same memory, so the batch is copied there.
         for static, leaf in zip(self.inputs, leaves, strict=True):
             if isinstance(leaf, Tensor):
                 static.copy_(leaf)
         self.graph.replay()
+        if not self.shows_own_gradients:  # a callback may look at them
+            _set_gradients(self.gradients)
+            self.shows_own_gradients = True
         return [{name: _copy(each) for name, each in metrics.items()} for metrics in self.outputs]
 
     def _start(self) -> None:
@@ -122,13 +130,14 @@ class GraphedStep(TrainStep):
     def _try_out(self, batches: list[Batch]) -> Logged:
         """One more eager step, watched; then the capture, if every rank can do it."""
         before, attributes = _host_state(), watch(self.task, self.optimizers, self.device)
+        as_given = copy_of(batches)  # the task may change its batch
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
+            self.gpu.set_sync_debug_mode("warn")
             try:
                 logged = super().run(batches)
             finally:
-                torch.cuda.set_sync_debug_mode("default")
+                self.gpu.set_sync_debug_mode("default")
         found = []
         if not all(map(is_capturable, self.optimizers)):
             found.append("its optimizer is neither fused nor capturable")
@@ -143,14 +152,16 @@ class GraphedStep(TrainStep):
                 found.append(f"it waits for the GPU at {line}")
         found += [what for what, state in _host_state().items() if state != before[what]]
         found += [f"it changes {name} in Python" for name in changes_in_python(attributes)]
-        for leaf in tree_flatten(batches)[0]:
-            if isinstance(leaf, Tensor) and not leaf.is_cuda:
+        for leaf in tree_flatten(as_given)[0]:
+            if isinstance(leaf, Tensor) and leaf.is_cpu:
                 found.append("its batch holds a tensor on the CPU")
             elif not isinstance(leaf, Tensor) and _plain(leaf) is not leaf:
                 found.append(f"its batch holds a {type(leaf).__name__}")
 
         obstacles = [each for rank in distributed.all_gather_object(found) for each in rank]
-        obstacle = obstacles[0] if obstacles else self._capture(batches)
+        of_this_step = {weight: weight.grad for weight in self.task.parameters()}
+        obstacle = obstacles[0] if obstacles else self._capture(as_given)
+        _set_gradients(of_this_step)  # those of the recording hold no values yet
         if obstacle:
             say(f"The step runs eagerly, not as a CUDA graph, because {obstacle}.")
         else:
@@ -161,11 +172,11 @@ class GraphedStep(TrainStep):
         """Records the step without running it. Returns what went wrong, if anything."""
         leaves, layout = tree_flatten(batches)
         self.form = _form(leaves, layout)
-        self.inputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self.inputs = leaves
+        graph, stream = self.gpu.CUDAGraph(), self.gpu.current_stream()
         try:
             # Other threads, such as the loader's, may use CUDA meanwhile.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            with self.gpu.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self.outputs = super().run(tree_unflatten(self.inputs, layout))
         except RuntimeError as error:
             cause = first_line(error.__context__ or error)
@@ -173,13 +184,19 @@ class GraphedStep(TrainStep):
                 raise RunFailed(
                     f"Set trainer.cuda_graph=false: the capture failed ({cause})."
                 ) from error
-            with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+            with self.gpu.graph(self.gpu.CUDAGraph(), stream=stream):
                 torch.zeros(1, device=stream.device)  # takes the generator out of capture mode
             return f"the capture failed ({cause})"
-        self.graph = graph
+        self.graph, self.shows_own_gradients = graph, False
+        self.gradients = {weight: weight.grad for weight in self.task.parameters()}
         # A step that changed a metric object would not be a graph, so this one uses none.
         self.as_recorded = watch(self.task, self.optimizers, self.device, metric_objects.is_metric)
         return ""
+
+
+def _set_gradients(gradients: dict[nn.Parameter, Tensor | None]) -> None:
+    for weight, gradient in gradients.items():
+        weight.grad = gradient
 
 
 def _host_state() -> dict[str, Any]:

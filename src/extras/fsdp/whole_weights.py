@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...engine.task import Task
-from ...utils import activity, distributed, dtensors, signals, torch_private
+from ...utils import activity, devices, distributed, dtensors, host, signals, torch_private
 from ...utils.deferred import Deferred
 from ...utils.errors import RunFailed, first_few
 from . import fsdp_private
@@ -39,7 +39,7 @@ def whole_weights(task: Task, *, with_gradients: bool = False) -> Iterator[None]
 
 def _return_freed_memory(task: Task) -> None:
     """On a CPU, glibc would keep the room of the whole weights, and of the steps beside it."""
-    if task.steps_done.is_cpu:
+    if task.steps_done.is_cpu and host.is_linux():
         ctypes.CDLL(None).malloc_trim(0)
 
 
@@ -72,9 +72,10 @@ def _unsharded(task: Task, with_gradients: bool) -> Iterator[None]:
 
 def room(device: torch.device) -> float:
     """The bytes that whole weights may take. The rest is for activations."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return 0.8 * (torch.cuda.mem_get_info(device)[0] + cached)
+    if devices.has_streams(device):
+        gpu = devices.module(device)
+        cached = gpu.memory_reserved(device) - gpu.memory_allocated(device)
+        return 0.8 * (gpu.mem_get_info(device)[0] + cached)
     neighbours = distributed.hosts().count(socket.gethostname())
     return 0.3 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / neighbours
 

@@ -11,7 +11,7 @@ happens to a slice depends on the rank that has it:
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -37,6 +37,7 @@ from ...utils.logging.console import say
 from ...utils.metrics import Metrics
 from ...utils.objects import walking
 from ...utils.objects.snapshot import Change, Snapshot, fingerprint, has_extra_state
+from ...utils.trees import leaves, tree_map
 from .tree_sum import TreeSum
 
 WATCHED_STEPS = 2  # at each launch's start, in which the task's habits are found out
@@ -212,9 +213,7 @@ class Slices(DDP):
         if any(map(torch_private.persistent_buffers, modules)):
             self.replicas.broadcast_buffers(modules)
         for module in filter(has_extra_state, modules):
-            module.set_extra_state(
-                distributed.on_rank_zero("sending state", module.get_extra_state)
-            )
+            module.set_extra_state(_of_rank_zero(module.get_extra_state, self.plan.device))
 
     def end_step(self) -> None:
         if self.is_watching and distributed.collectives_entered()[0] > self.collectives:
@@ -227,6 +226,18 @@ class Slices(DDP):
                 "steps. With trainer.slices, change weights in after_step()."
             )
         super().check(step)
+
+
+def _of_rank_zero(get_state: Callable[[], Any], device: torch.device) -> Any:
+    """It travels by way of the CPU. Every rank would unpickle a tensor on rank 0's GPU."""
+
+    def on_cpu() -> tuple[Any, set[str]]:
+        state = get_state()
+        moved = {k for k, v in leaves(state).items() if isinstance(v, Tensor) and not v.is_cpu}
+        return tree_map(lambda key, part: part.cpu() if key in moved else part, state), moved
+
+    state, moved = distributed.on_rank_zero("sending state", on_cpu)
+    return tree_map(lambda key, part: part.to(device) if key in moved else part, state)
 
 
 def _names_used_by(task: Task, method: str, found: set[str]) -> set[str]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...runner.config import Config
+from ...utils import host
 from ...utils.errors import Refused
 
 # In an allocation, these describe another step, or would make a trial take itself for a rank.
@@ -84,8 +85,7 @@ def uses_srun(parallel: int | str) -> bool:
 
 
 def this_machine() -> Node:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Node(None, cores or 1)
+    return Node(None, host.usable_cores())
 
 
 def of_allocation() -> list[Node]:

@@ -168,6 +168,12 @@ def on_resume(key: str) -> OnResume:
     return OnResume.APPLIED
 
 
+def accumulate(config: Config) -> int:
+    """The pieces that a rank cuts its batch in. `auto` begins with one."""
+    wish = config["trainer"]["accumulate"]
+    return 1 if wish == "auto" else wish
+
+
 def callbacks(config: Config) -> dict[str, Any]:
     """The callbacks that are on. `callbacks.NAME=null` turns one off."""
     return {

@@ -49,6 +49,10 @@ def without_unused_keys(config: Config, *, also_if_on: bool = False) -> Config:
             del section[name]
             if not section:  # the extra had a section of its own
                 del config[key.partition(".")[0]]
+    for (key, value), each in extras.VALUES.items() if also_if_on else ():
+        section, name = _place_of(key, config)
+        if each.extra not in present and section.get(name) == value:
+            section[name] = each.off
     return config
 
 

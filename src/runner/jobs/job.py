@@ -9,7 +9,7 @@ import torch
 
 from ... import extras
 from ...engine import kernels
-from ...utils import distributed, seeding
+from ...utils import devices, distributed, seeding
 from ...utils.errors import Failure
 from ..config import Config, schema
 from .request import Request
@@ -34,9 +34,8 @@ class Job:
     def describe_ranks(self) -> str:
         hosts = Counter(distributed.hosts())
         count = hosts.total()
-        kind = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         spread = f", {len(hosts)} hosts" if len(hosts) > 1 else ""
-        return f"{count} {'rank' if count == 1 else 'ranks'} ({kind}{spread})"
+        return f"{count} {'rank' if count == 1 else 'ranks'} ({devices.name(self.device)}{spread})"
 
 
 @contextmanager
@@ -47,13 +46,13 @@ def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
         undo.enter_context(kernels.chosen(device, config["trainer"]["deterministic"]))
         for extra in extras.in_use(config):
             undo.enter_context(extra.torch_settings())
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            undo.enter_context(torch.cuda.stream(_main_stream(device)))
+        if devices.has_streams(device):
+            devices.module(device).set_device(device)
+            undo.enter_context(devices.module(device).stream(_main_stream(device)))
         yield
 
 
 @cache
-def _main_stream(device: torch.device) -> torch.cuda.Stream:
+def _main_stream(device: torch.device) -> torch.Stream:
     """No graph can be captured on the default stream, and DDP keeps its first stream."""
-    return torch.cuda.Stream(device)
+    return devices.module(device).Stream(device)

@@ -23,7 +23,8 @@ from .existing_run import Changes, listed
 def opening(config: Config, ranks: str, built: Components) -> None:
     trainer, device, model = built.trainer, built.plan.device, built.task.model
     if trainer.device == "auto" and device.type == "cpu":
-        warn(f"NO GPU: CUDA is not available here, so this runs on {ranks}.")
+        hint = " For Apple's GPU, set trainer.device=mps." if torch.mps.is_available() else ""
+        warn(f"NO GPU: CUDA is not available here, so this runs on {ranks}.{hint}")
     for name in ("early_stop", "checkpoint", "schedule"):
         monitor, mode = ((config.get(name) or {}).get(key, "") for key in ("monitor", "mode"))
         if mode and usual_mode(monitor) not in (None, mode):

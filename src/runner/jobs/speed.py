@@ -1,19 +1,17 @@
 """Where a launch's time goes, and which rank is the slowest: for speed.jsonl and the summary."""
 
-import resource
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...engine import precision
 from ...engine.data import Batch
 from ...engine.state import State
 from ...engine.step import TrainStep
-from ...utils import activity, distributed, signals
+from ...utils import activity, devices, distributed, host, signals
 from ...utils.logging.logger import Loggers
 from ..build import Components
 from .peaks import peak_flops
@@ -31,22 +29,23 @@ class Speedometer:
         self.tokens_per_sample = built.data.info.get("tokens_per_sample")
         self.flops_per_token = getattr(built.task, "flops_per_token", None)
         self.peak_flops = None  # of one card
-        if plan.device.type == "cuda" and precision.name(built.trainer, plan.device) != "fp32":
-            self.peak_flops = peak_flops(torch.cuda.get_device_name(plan.device))
+        self.gpu = devices.module(plan.device) if devices.has_streams(plan.device) else None
+        if self.gpu and precision.name(built.trainer, plan.device) != "fp32":
+            self.peak_flops = peak_flops(devices.name(plan.device))
         self.hosts = distributed.hosts()
         activity.current.seconds.clear()
-        if plan.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(plan.device)
+        if self.gpu:
+            self.gpu.reset_peak_memory_stats(plan.device)
         self.started = time.perf_counter()
         self.first = self.previous = (step, np.zeros((plan.world_size, len(PARTS) + 3)))
         self.under_way: tuple[int, Any] | None = None
         is_plain = type(built.train_step) is TrainStep
-        self.watches_gpu = is_plain and plan.device.type == "cuda" and plan.world_size == 1
+        self.watches_gpu = is_plain and plan.world_size == 1
         self.gpu_was_idle: Counter[bool] = Counter()  # at the ends of the steps
 
     def after_step(self, step: int) -> None:
-        if self.watches_gpu and step % self.every:  # a logged line has waited for the GPU
-            self.gpu_was_idle[torch.cuda.current_stream().query()] += 1
+        if self.gpu and self.watches_gpu and step % self.every:  # a logged line has waited for it
+            self.gpu_was_idle[self.gpu.current_stream().query()] += 1
         if step % self.every == 0:
             self._log_what_has_arrived()  # the ranks have met since it was sent
             self.under_way = step, distributed.start_all_gather(self._read())
@@ -74,8 +73,8 @@ class Speedometer:
 
     def _read(self) -> list[float]:
         device, seconds = self.plan.device, activity.current.seconds
-        on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        on_gpu = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+        on_host = host.peak_memory()
+        on_gpu = self.gpu.max_memory_allocated(device) if self.gpu else 0
         return [time.perf_counter() - self.started, *(seconds[p] for p in PARTS), on_host, on_gpu]
 
     def _log_what_has_arrived(self) -> None:

@@ -120,9 +120,10 @@ class TrainJob(Job):
         state, learner, loggers = built.state, built.learner, records.loggers
         speedometer = Speedometer(built, loggers)
         stop_sync = self._stop_sync(state, deadline, checkpoints.config.interval)
-        source = built.data.splits["train"].train_batches(built.plan, state.step)
+        source = built.train_step.batches(built.data.splits["train"], state.step)
         batches = observed(source, state, speedometer)
-        with closing(batches), closing(built.train_step), keeping_workers():
+        writing = checkpoints.leaving_no_thread()
+        with writing, closing(batches), closing(built.train_step), keeping_workers():
             try:
                 decision = loop.train(
                     self.trainer,

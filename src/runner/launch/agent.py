@@ -13,7 +13,7 @@ import time
 from typing import NoReturn
 
 from ... import kept_code
-from ...utils import signals
+from ...utils import host, signals
 from ...utils.errors import Failure, RunFailed, as_failure, exit_status, first_line, pack
 from ..jobs.request import Request
 from . import process
@@ -85,7 +85,8 @@ def main(paths: dict[str, str], parent: int) -> NoReturn:
 def _run_rank(exchange: Exchange, agent: int) -> None:
     from ...utils import torch_private
 
-    torch_private.be_killed_with_parent()
+    if host.is_linux():
+        torch_private.be_killed_with_parent()
     signals.exit_with_parent(agent)
     faulthandler.enable()  # a crash in C code leaves a stack
     with process.heavy_import():

@@ -1,17 +1,20 @@
 """Messages between the command, the launcher's agent and the ranks of one node.
 
-They lie in the command's memory, where no cleaner of TMPDIR and no full disk can reach them, and
-they go when the command goes. The other processes open them through /proc.
+On Linux they lie in the command's memory, where no cleaner of TMPDIR and no full disk can reach
+them, and the other processes open them through /proc. Elsewhere they are temporary files.
 """
 
 import ctypes
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from ...utils import host
 
 CLOSE_ON_EXEC = 1
 TOPICS = ("order", "forked", "started", "stop", "alive", "result", "failure", "death")
@@ -35,10 +38,15 @@ class Exchange:
 @contextmanager
 def opened() -> Iterator[Exchange]:
     with ExitStack() as stack:
-        paths = {}
-        for topic in TOPICS:
-            # conda's Python lacks os.memfd_create.
-            descriptor = ctypes.CDLL(None).memfd_create(topic.encode(), CLOSE_ON_EXEC)
-            stack.callback(os.close, descriptor)
-            paths[topic] = f"/proc/{os.getpid()}/fd/{descriptor}"
-        yield Exchange(paths)
+        if host.is_linux():
+            yield Exchange({topic: _in_memory(topic, stack) for topic in TOPICS})
+        else:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            yield Exchange({topic: str(Path(folder, topic)) for topic in TOPICS})
+
+
+def _in_memory(topic: str, stack: ExitStack) -> str:
+    # conda's Python lacks os.memfd_create.
+    descriptor = ctypes.CDLL(None).memfd_create(topic.encode(), CLOSE_ON_EXEC)
+    stack.callback(os.close, descriptor)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"

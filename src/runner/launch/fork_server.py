@@ -4,8 +4,8 @@ The command forks this server once it has imported torch, and before it imports 
 modules. So each rank still imports those itself, and shares no open file or generator with
 another. The server then forks one agent for each launch; a command may have many.
 
-It serves CPU ranks on one node only, since no others are forked. `fit` does not use it either: a
-caller's process may hold anything.
+It serves CPU ranks on one Linux node only, since no others are forked. `fit` does not use it
+either: a caller's process may hold anything.
 """
 
 import os
@@ -17,7 +17,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from ...utils import signals
+from ...utils import host, signals
 from ...utils.logging.console import flush_streams
 from ...utils.project import is_own
 from ..config import Config
@@ -68,7 +68,8 @@ class ForkServer:
         several = trainer["gpus"] not in ("auto", 1)
         here = config["launcher"]["kind"] != "slurm" and find_rank_info() is None
         here = here and trainer["nodes"] in ("auto", 1)
-        if not (first and here and (several or apart)) or trainer["device"] == "cuda":
+        may_be_cpu = trainer["device"] in ("auto", "cpu")
+        if not (first and here and (several or apart) and may_be_cpu and host.is_linux()):
             return
         if any(map(is_own, sys.modules.keys() - self.harmless)):
             return  # checking a stored run has imported some already
@@ -79,7 +80,7 @@ class ForkServer:
         try:
             with process.heavy_import():
                 import torch
-            if trainer["device"] == "cpu" or torch.cuda.device_count() == 0:
+            if trainer["device"] == "cpu" or torch.accelerator.device_count() == 0:
                 self.variables = _read_at_import(dict(os.environ))
                 self._fork()
         finally:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import extras, kept_code
-from ...utils import signals
+from ...utils import host, signals
 from ...utils.errors import Interrupted, Refused, RunFailed, unpack
 from ...utils.logging.console import complain, warn
 from ...utils.project import SOURCE
@@ -61,9 +61,9 @@ def _launch(request: Request, server: ForkServer | None) -> str | None:
     config = request.config
     placement.check_importable(config)
     cpu = placement.device_type(config["trainer"]["device"]) == "cpu"
-    # Forked ranks share one import of torch. But CUDA does not survive a fork, and no one may
-    # connect to the agent while it forks, which another node's ranks would.
-    forks = cpu and config["trainer"]["nodes"] == 1
+    # Forked ranks share one import of torch. But neither CUDA nor macOS's libraries survive a fork,
+    # and no one may connect to the agent while it forks, which another node's ranks would.
+    forks = cpu and config["trainer"]["nodes"] == 1 and host.is_linux()
     order = {
         "request": asdict(request),
         "path": [str(Path(entry).absolute()) for entry in sys.path],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ... import extras
 from ...utils.errors import Refused
-from ..config import Config, find_targets
+from ..config import Config, find_targets, schema
 from . import cards
 from .rank_info import RankInfo
 
@@ -14,24 +14,29 @@ CPU_RANK_LIMIT = 16  # on one node; each rank takes about 0.4 GB
 
 
 def gpu_count() -> int:
+    """Apple's GPU does not count. It has no collectives, and is used only if it is asked for."""
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return torch.accelerator.device_count() if kind and kind.type != "mps" else 0
 
 
 def device_type(wish: str) -> str:
     """`auto` means the CPU only on a machine that has no GPU to offer."""
     if wish == "cpu":
         return "cpu"
-    if gpu_count():
-        return "cuda"
+    import torch
+
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    if kind and (wish == kind.type or (wish == "auto" and gpu_count())):
+        return kind.type
+    if wish == "mps":
+        raise Refused("trainer.device=mps, but torch finds no Apple GPU. Set trainer.device=cpu.")
     env = os.environ
     allocated = any(env.get(f"SLURM_{name}") for name in ("JOB_GPUS", "STEP_GPUS"))
     installed = any(Path("/dev").glob("nvidia[0-9]*")) and "CUDA_VISIBLE_DEVICES" not in env
     if wish == "cuda" or allocated or (installed and "SLURM_JOB_ID" not in env):
         promise = "SLURM gave this job GPUs" if allocated else "This machine has a GPU"
-        import torch
-
         raise Refused(
             f"{'trainer.device=cuda' if wish == 'cuda' else promise}, but torch finds no working "
             f"CUDA. {cards.why_no_cuda(torch.version.cuda, torch.__version__)}\n"
@@ -85,10 +90,10 @@ def place(config: Config, rank_info: RankInfo | None) -> Config:
 
 
 def _ranks_here(wish: int | str, device: str) -> int:
-    visible = gpu_count() if device == "cuda" else 0
+    visible = 0 if device == "cpu" else gpu_count()
     if isinstance(wish, str):
         return visible or 1
-    if device == "cuda" and wish > visible:
+    if 0 < visible < wish:
         raise Refused(f"trainer.gpus={wish}, but {_visible()}. Set trainer.gpus={visible}.")
     return wish
 
@@ -104,8 +109,9 @@ def _ranks_of(rank_info: RankInfo, gpus: int | str, nodes: int | str, device: st
                 f"trainer.{key}={wish}, but this job was started with {real} {what}. "
                 f"Leave trainer.{key} out, or start the job with {wish}."
             )
-    own_gpu = device == "cuda" and rank_info.by_srun and gpu_count() == 1  # as --gpus-per-task does
-    if device == "cuda" and rank_info.local_size > gpu_count() and not own_gpu:
+    visible = 0 if device == "cpu" else gpu_count()
+    has_own_gpu = rank_info.by_srun and visible == 1  # as under --gpus-per-task
+    if 0 < visible < rank_info.local_size and not has_own_gpu:
         raise Refused(f"This job has {rank_info.local_size} ranks on a node, but {_visible()}.")
     return rank_info.local_size
 
@@ -118,9 +124,11 @@ def _visible() -> str:
 
 def _check_ranks(config: Config, ranks: int, device: str) -> None:
     trainer = config["trainer"]
+    if device == "mps" and ranks > 1:
+        raise Refused(f"trainer.device=mps runs one rank. For {ranks}, set trainer.device=cpu.")
     if "data" not in config or "ckpt" in config:  # nothing is trained
         return
-    batch_size, accumulate = config["data"]["batch_size"], trainer["accumulate"]
+    batch_size, accumulate = config["data"]["batch_size"], schema.accumulate(config)
     for extra in extras.in_use(config):
         extra.check(ranks)
     if batch_size < ranks * accumulate:

@@ -88,11 +88,11 @@ def run(
 
 
 def _device(wish: str, rank_info: RankInfo | None) -> torch.device:
-    if placement.device_type(wish) == "cpu":
+    if (kind := placement.device_type(wish)) == "cpu":
         return torch.device("cpu")
     if rank_info is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cuda", rank_info.local_rank if placement.gpu_count() > 1 else 0)
+        return torch.device(kind, torch.accelerator.current_device_index())
+    return torch.device(kind, rank_info.local_rank if placement.gpu_count() > 1 else 0)
 
 
 def _meet(rank_info: RankInfo, timeout: float) -> Store:

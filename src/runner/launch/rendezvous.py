@@ -1,12 +1,10 @@
 """How the ranks find one another, and what they say when they cannot."""
 
-import fcntl
 import ipaddress
 import json
 import os
 import re
 import socket
-import struct
 import subprocess
 import time
 import uuid
@@ -15,13 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
+import psutil
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from ...utils.errors import Refused, RunFailed, first_line
 from .rank_info import RankInfo
 
 SHORTEST_WAIT = 20.0  # seconds; ranks finish importing torch at different times
-_SIOCGIFADDR = 0x8915
 
 
 @dataclass(frozen=True)
@@ -160,10 +158,8 @@ def _answers(address: str, port: int) -> bool:
 def _interface_towards(address: str) -> str | None:
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))  # picks a route, and sends nothing
-        own = socket.inet_aton(probe.getsockname()[0])
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if answer[20:24] == own:
-                    return name
+        own = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(each.address == own for each in addresses):
+                return name
     return None

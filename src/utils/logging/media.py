@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import devices
+
 BINS = 64
 
 
@@ -70,14 +72,15 @@ class Histogram:
         edges = torch.linspace(low, high, BINS + 1, dtype=torch.float64)
         self.edges: list[float] = edges.tolist()
         for piece in pieces:
+            inner = devices.fit_for(piece.device, edges[1:-1]).to(piece.device)
             # Not torch.histc, which trainer.deterministic forbids on a GPU.
-            bins = torch.bucketize(_finite(piece), edges[1:-1].to(piece.device), right=True)
+            bins = torch.bucketize(_finite(piece), inner, right=True)
             counts = bins.bincount(minlength=BINS).tolist()
             self.counts = [old + new for old, new in zip(self.counts, counts, strict=True)]
 
 
 def _finite(values: Tensor) -> Tensor:
-    return values[values.isfinite()].double()
+    return values[values.isfinite()].to(devices.widest_float(values.device))
 
 
 Media = Image | Text | Table | Histogram

@@ -6,18 +6,19 @@ memory instead, and follows once the terminal takes it again.
 
 import io
 import os
-import select
 import stat
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from .. import signals
+from .. import host, signals
 
 WAITING_WRITES = 100_000  # beyond that the oldest are dropped; log.txt still has them
 USUAL_WAIT = 0.2  # seconds that a terminal may take, before it counts as paused
+RETRY_SECONDS = 0.001  # macOS cannot poll a terminal
 
 
 class _Backlog:
@@ -31,19 +32,20 @@ class _Backlog:
         if not self.sending.acquire(blocking=False):  # the other thread sends ours too
             return
         try:
+            sent_at = time.monotonic()
             while self.writes:
                 descriptor, data = self.writes[0]
                 try:
                     rest = data[os.write(descriptor, data) :]
                 except BlockingIOError:
-                    poll = select.poll()
-                    poll.register(descriptor, select.POLLOUT)
-                    if poll.poll(1000 * patience):
-                        continue
-                    return
+                    if time.monotonic() >= sent_at + patience:
+                        return
+                    time.sleep(RETRY_SECONDS)
+                    continue
                 except OSError:  # the terminal is closed
                     rest = b""
                 self.writes.popleft()
+                sent_at = time.monotonic()
                 if rest:
                     self.writes.appendleft((descriptor, rest))
         finally:
@@ -64,7 +66,9 @@ class _Output(io.RawIOBase):
         self.number, self.name = number, name
         # Opened anew, since a descriptor shares its flags with the shell and every other process.
         flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY
-        self.own: int | None = os.open(f"/proc/self/fd/{number}", flags)
+        # Only Linux can do that with a pipe. Elsewhere, a full one holds the run up.
+        path = f"/proc/self/fd/{number}" if host.is_linux() else os.ttyname(number)
+        self.own: int | None = os.open(path, flags)
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
         if self.own is None:  # someone has kept the stream beyond the run

@@ -49,7 +49,8 @@ def _unpack_numpy_generator(state: dict) -> np.random.Generator:
 
 def _unpack_torch_generator(packed: tuple) -> torch.Generator:
     device, state = packed
-    if device == "cpu" or torch.cuda.is_available():
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    if device == "cpu" or (gpu and gpu.type == device):
         return torch.Generator(device).set_state(state)
     # A CPU's generator cannot take a GPU's state, so that becomes its seed.
     return torch.Generator().manual_seed(seeding.derive(*state.tolist()))

@@ -1,4 +1,4 @@
-"""On a real GPU: a replayed step against the eager one."""
+"""On a GPU: a replayed step against the eager one."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from instep.tasks.classify import Classify
 from tests import ROOT
 from tests.helpers import (
     CONF,
+    GPU,
     TORCHRUN,
     assert_same_bits,
     assert_same_run,
@@ -26,8 +27,9 @@ from tests.helpers import (
 )
 from tests.nccl import by_hand, two_ranks
 
-pytestmark = [pytest.mark.cuda, pytest.mark.slow]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
+SMALL = ["data.batch_size=8", "trainer.eval_samples=8"]
 BASE = [
     "trainer.max_steps=30",
     "trainer.val_every=12",
@@ -35,6 +37,7 @@ BASE = [
     "trainer.deterministic=true",
     "trainer.cuda_graph=auto",
     "logger=none",
+    *(SMALL if GPU == "spare" else []),
 ]
 LOADER = [
     "data=dataset",
@@ -60,10 +63,13 @@ WORK = {
     ],
     "thawing": [f"task._target_={__name__}.ThawsLater"],
     "two fused optimizers": [f"task._target_={__name__}.TwoOptimizers"],
+    "a task that changes its batch": [*LOADER, f"task._target_={__name__}.Pops"],
     "a DataLoader": LOADER,
     "batches of two shapes": [
         *LOADER,
         "model=deep_cnn",
+        "model.widths=[4,8]",
+        f"+callbacks.look={{_target_:{__name__}.LooksAtGradients,every:1}}",
         "++data.collate={_target_:tests.extras.cuda_graph.test_cuda_graph.Cropping}",
     ],
 }
@@ -98,6 +104,17 @@ class Prune(Callback):
         return {"noise": torch.rand((), device=task.steps_done.device)}
 
 
+class Pops(Classify):
+    def loss(self, batch):
+        labels = batch.pop()
+        return super().loss((batch.pop(), labels))
+
+
+class LooksAtGradients(Callback):
+    def on_step(self, task, step):
+        return {"sum": sum(weight.grad.sum() for weight in task.parameters())}
+
+
 class LessDropout(Callback):
     def on_step(self, task, step):
         for module in task.modules():
@@ -122,7 +139,7 @@ class Unreplayable(Task):
             self.calls += 1
             losses = losses / self.calls
         if self.habit == "waits":
-            torch.cuda.synchronize()
+            torch.get_device_module(GPU).synchronize()
         return Mean.of(losses)
 
 
@@ -155,7 +172,8 @@ class NeverWaits(Classify):
 
     def loss(self, batch):
         STEPS.append(None)
-        torch.cuda.set_sync_debug_mode("error" if len(STEPS) in WATCHED else "default")
+        mode = "error" if len(STEPS) in WATCHED else "default"
+        torch.get_device_module(GPU).set_sync_debug_mode(mode)
         return super().loss(batch)
 
 
@@ -280,10 +298,11 @@ def test_no_step_waits_for_the_gpu(work, monkeypatch):
             "trainer.cuda_graph=false",
         )
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        torch.get_device_module(GPU).set_sync_debug_mode("default")
     assert run.status == "finished" and len(STEPS) > WATCHED.stop
 
 
+@pytest.mark.cuda
 def test_checkpoints_move_between_compiled_graphed_eager_and_cpu_runs(capsys):
     common = ["model=mlp", "optimizer=sgd", "schedule=constant", "trainer.precision=fp32"]
     train("eager", *common, "trainer.max_steps=50", "trainer.cuda_graph=false")
@@ -300,6 +319,7 @@ def test_checkpoints_move_between_compiled_graphed_eager_and_cpu_runs(capsys):
     assert largest_gap(checkpoint("mixed")["model"], checkpoint("eager")["model"]) < 1e-4
 
 
+@pytest.mark.cuda
 def test_a_compiled_graph_gives_the_bits_of_the_compiled_step():
     train("graph", "trainer.compile=true")
     train("eager", "trainer.compile=true", "trainer.cuda_graph=false")
@@ -316,12 +336,14 @@ def test_the_graph_is_off_by_default_and_a_run_that_waits_for_python_suggests_it
 
 
 @needs("check")
+@pytest.mark.cuda
 def test_the_check_compares_two_nccl_ranks_and_their_graph(start):
     first, _ = (node.ends(None) for node in two_ranks(start, by_hand("--check")))
     for finding in ("16 steps", "A resume", "The CUDA graph"):  # sockets may fail the bandwidth
         assert f"pass  {finding}" in first.output
 
 
+@pytest.mark.cuda
 def test_two_nccl_ranks_match_one_process_and_their_graph_the_eager_step(start, tmp_path):
     plain = [*BASE, "model=mlp", "optimizer=sgd", "trainer.precision=fp32", "data.batch_size=127"]
     kinds = {

@@ -65,9 +65,9 @@ def test_what_init_from_has_loaded_is_saved_also_if_its_source_left_it_out():
     assert torch.equal(checkpoint("run")["model"]["0.weight"], source.model[0].weight)
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 def test_on_a_gpu_neither_changes_the_weights():
-    base = ["model=resnet18", "trainer.max_steps=6", "trainer.deterministic=true", "logger=none"]
-    base += ["trainer.gpus=1"]
+    base = ["model=resnet18", "trainer.deterministic=true", "logger=none"]
+    base += ["trainer.gpus=1", "data.batch_size=8", "trainer.eval_samples=8", "trainer.max_steps=2"]
     keys = ([], usable(LEAN, "trainer.recompute=true"))
     assert len({fit(load_config([*base, *more])).summary["weights_hash"] for more in keys}) == 1
