@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
 # From the project's root: sbatch [sbatch flags] slurm/multinode.sh [overrides]
 # Flags replace the lines below, as in: sbatch -N 4 --gpus-per-node=8 slurm/multinode.sh seed=1
-# SLURM rejects --gres=gpu:TYPE:N, --gpus and --gpus-per-task beside the --gpus-per-node below, so
-# add --gpus-per-node=0 to them. docs/launching.md has the flags that other sites need.
+# To ask for GPUs in another way, such as --gres, submit slurm/own_flags.sh instead.
 #SBATCH --job-name=instep
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8

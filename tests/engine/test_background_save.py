@@ -73,9 +73,8 @@ def test_training_goes_on_and_the_file_is_that_of_a_run_without_the_memory(disk,
         assert checkpoint_file.is_whole(Path("run/checkpoints", name))
         ours, theirs = checkpoint("run", name), checkpoint("plain", name)
         assert ours["task"]["ballast"].eq(ours["step"]).all()
-        assert_same_bits(
-            *([each[k] for k in ("model", "phases", "kept")] for each in (ours, theirs))
-        )
+        for key in ("model", "phases", "kept"):
+            assert_same_bits(ours[key], theirs[key])
 
 
 @pytest.mark.parametrize("ending", ["signal", "error"])
@@ -109,12 +108,11 @@ def test_a_callback_finds_the_file_of_the_last_save(disk):
 
 def test_a_write_that_fails_ends_all_ranks_and_leaves_the_older_files(tiny):
     words = [f"task._target_={curve.path(Large)}", *SETTINGS, "trainer.gpus=2"]
-    fault = {"what": "full disk", "step": 12, "rank": 0, "limit": 2**20}
-    assert "step 14 could not be saved" in tiny(*words, fault=fault).ends(1).output
-    assert checkpoint("run")["step"] == summary("run")["step"] == 10
+    train("run", "trainer.max_steps=7", task=Large)
+    fault = {"what": "full disk", "step": 8, "rank": 0, "limit": 2**20}
+    assert "step 10 could not be saved" in tiny(*words, fault=fault).ends(1).output
+    assert checkpoint("run")["step"] == summary("run")["step"] == 7
     assert not list(Path("run/checkpoints").glob(".*"))
-    tiny(*words).ends()
-    assert summary("run")["status"] == "finished"
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ SHIPPED = {
 EXAMPLES = {
     "gan": [],
     "retrieval": [],
-    "shakespeare": [f"data.root={ROOT / 'LICENSE'}", "model.dropout=0.1", "task.sample_length=3"],
+    "shakespeare": [f"data.root={ROOT / 'README.md'}", "model.dropout=0.1", "task.sample_length=3"],
 }
 SHIPPED = {k: v for k, v in (SHIPPED | experiments(EXAMPLES)).items() if can_use(v)}
 

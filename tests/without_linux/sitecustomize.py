@@ -8,6 +8,7 @@ import platform
 import select
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,7 +32,7 @@ def only_for_others(name, function):
             raise AttributeError(f"macOS has no {name}")
         return function(*args, **kwargs)
 
-    return call
+    return partial(call)  # like the original, it does not become a method of a class
 
 
 def refuse(event, args):
@@ -42,8 +43,6 @@ def refuse(event, args):
         raise AttributeError(f"macOS has no {args[1]}")
     elif event == "socket.bind" and str(args[1]).startswith("\0"):
         raise OSError("macOS has no abstract sockets")
-    elif event == "import" and args[0] == "torch.multiprocessing.spawn":
-        sys.modules["torch.multiprocessing"]._prctl_pr_set_pdeathsig = lambda _: None
 
 
 for module, names in FUNCTIONS.items():

@@ -24,6 +24,7 @@ from . import placement, snapshot
 WARNING_SECONDS = 120  # before the time limit, to save in
 JOB_RECORD = "slurm-job.txt"
 ASKS_FOR_GPUS = re.compile(r"^--gpus(-per-task)?(=|$)|^-G|(^|[=,])(gres[:/])?gpu[:=]")
+AS_FLAGS = {"SBATCH_GRES": "--gres", "SBATCH_GPUS_PER_TASK": "--gpus-per-task"}
 OF_A_JOB = re.compile(r"SLURM_(ARRAY|CPU|GPU|MEM|NPROCS|NTASKS|PTY|RESTART|STEP|TRES)")
 
 
@@ -101,14 +102,17 @@ def _options(config: Config) -> list[str]:
     options = {
         "nodes": trainer["nodes"],
         "ntasks-per-node": ranks,
-        "gpus-per-node": 0 if trainer["device"] == "cpu" else gpus,
+        "gpus-per-node": None if trainer["device"] == "cpu" else gpus,
         "cpus-per-task": launcher["cpus_per_gpu"],
         "mincpus": ranks * launcher["cpus_per_gpu"],
         "time": math.ceil(limit / 60),
         "signal": f"B:USR1@{int(min(WARNING_SECONDS, limit / 4))}",
         **{key: launcher[key] for key in ("partition", "account", "qos", "constraint", "mem")},
     }
-    if any(map(ASKS_FOR_GPUS.search, launcher["options"])):  # SLURM rejects a second way to ask
+    # A site may have exported its way to ask. SLURM rejects a second one.
+    env = os.environ
+    exported = [f"{flag}={env[name]}" for name, flag in AS_FLAGS.items() if name in env]
+    if any(map(ASKS_FOR_GPUS.search, [*exported, *launcher["options"]])):
         del options["gpus-per-node"]
     named = [f"--{name}={value}" for name, value in options.items() if value is not None]
     return named + launcher["options"]

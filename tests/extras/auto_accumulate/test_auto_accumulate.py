@@ -13,7 +13,7 @@ from tests import cookbook, curve, kit
 from tests.helpers import GPU, ON_GPU, assert_same_bits, assert_same_run, fit_tiny, needs
 
 AUTO = "trainer.accumulate=auto"
-SAMPLE_BYTES = 2**28
+SAMPLE_BYTES = 2**27
 
 
 def fits(size, step):
@@ -85,7 +85,7 @@ def test_a_resume_keeps_the_choice_though_the_batch_would_fit_again(inject):
 def test_if_one_sample_does_not_fit_the_run_fails_and_says_so(inject):
     inject(room=0)
     with pytest.raises(RunFailed, match="even with one sample in each piece"):
-        fit_tiny("run", *tight(AUTO))
+        fit_tiny("run", *tight(AUTO, "+model.plain=true"))
 
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(inject):
@@ -154,13 +154,12 @@ class Hungry(nn.Sequential):
 def test_on_a_gpu_with_a_cap_on_its_memory():
     gpu = torch.get_device_module(GPU)
     cap = gpu.memory_reserved() + 3.9 * SAMPLE_BYTES
-    settings = [*ON_GPU, "trainer.deterministic=true"]
     gpu.set_per_process_memory_fraction(cap / gpu.mem_get_info()[1])
     try:
         with pytest.raises(RunFailed, match="out of memory"):
-            curve.train(*settings, folder="whole", model=Hungry)
-        curve.train(*settings, AUTO, folder="auto", model=Hungry)
-        curve.train(*settings, "trainer.accumulate=4", folder="fixed", model=Hungry)
+            curve.train(*ON_GPU, folder="whole", model=Hungry)
+        curve.train(*ON_GPU, AUTO, folder="auto", model=Hungry)
+        curve.train(*ON_GPU, "trainer.accumulate=4", folder="fixed", model=Hungry)
     finally:
         gpu.set_per_process_memory_fraction(1.0)
     assert_same_bits(weights_and_losses("auto"), weights_and_losses("fixed"))

@@ -112,6 +112,17 @@ def test_before_the_time_limit_the_job_saves_requeues_and_ends_with_the_same_bit
 
 
 @pytest.mark.thorough
+def test_slurm_itself_warns_of_a_real_time_limit(inject, unbroken):
+    """It looks at the limits only twice a minute, so the warning comes after 20 to 50 s."""
+    notes = inject(**DAWDLE | {"seconds": 3})
+    job = sbatch("--time=2", "--signal=B:USR1@70", *TWO_NODES, "run_dir=run")
+    hurry_once_requeued(job, notes)
+    assert ended(job)["JobState"] == "COMPLETED", logs()
+    assert "Interrupted by SIGUSR1" in logs() and "Resuming at step" in logs()
+    assert_same_run("run", unbroken(2))
+
+
+@pytest.mark.thorough
 def test_a_requeued_job_runs_the_code_of_its_first_start(inject):
     notes = inject(**DAWDLE)
     Path("edited").touch()  # so the task does not fail
@@ -205,13 +216,18 @@ print(f"task {rank} of {size} sees {gpus} GPUs; {os.environ.get('MASTER_ADDR')}"
 SHAPES = {  # sbatch's flags: the tasks, and the GPUs that each one sees
     "": (16, 8),
     "-N1 --ntasks-per-node=1 -c 32": (8, 8),
-    "-N1 --gres=gpu:3 -c 8": (3, 3),
-    "--gpus-per-node=0 --ntasks-per-node=3": (6, 0),
     "--exclusive --gpus-per-node=2": (4, 2),
-    "--gpus-per-node=0 --gpus-per-task=1 --ntasks-per-node=2 -c4": (4, 2),
-    "--gpus-per-node=0 --gres=gpu:a100:2": (4, 2),
     "--gpus-per-node=2 --hint=nomultithread --ntasks-per-node=2 -c4": (4, 2),
     "--gpus-per-node=1 --export=NONE": (2, 1),
+}
+OWN_SHAPES = {  # the same for own_flags.sh
+    "--gres=gpu:3 -c 8": (3, 3),
+    "-N2 --gres=gpu:a100:2 --mincpus=8": (4, 2),
+    "-N2 --gres=gpu:2 --exclusive": (4, 2),
+    "-N2 --gpus-per-task=1 --ntasks-per-node=2 -c4": (4, 2),
+    "-N1 --gpus=2 --cpus-per-gpu=4": (2, 2),
+    "-N2 --gpus-per-node=a100:2 --mincpus=8": (4, 2),
+    "-N2 --ntasks-per-node=3": (6, 0),
 }
 
 
@@ -223,12 +239,13 @@ def tasks_of(job):
     return sorted((int(rank), int(size), int(gpus)) for rank, size, gpus in found)
 
 
-@pytest.mark.lengthy
+@pytest.mark.thorough
 def test_the_script_starts_a_task_for_each_gpu_that_was_asked_for():
     Path("src/train.py").write_text(TELL)
     Path(".venv").symlink_to(sys.prefix)  # for the job that inherits no PATH
     jobs = {flags: sbatch(*flags.split(), "slurm/multinode.sh") for flags in SHAPES}
-    for flags, (tasks, gpus) in SHAPES.items():
+    jobs |= {flags: sbatch(*flags.split(), "slurm/own_flags.sh") for flags in OWN_SHAPES}
+    for flags, (tasks, gpus) in (SHAPES | OWN_SHAPES).items():
         assert tasks_of(jobs[flags]) == [(rank, tasks, gpus) for rank in range(tasks)], flags
 
 
@@ -337,6 +354,27 @@ def test_a_submitted_job_runs_its_snapshot_with_the_sites_options(
     assert ended(job)["JobState"] == "COMPLETED", logs()
     assert "Finished" in Path("100% mine/slurm.log").read_text()
     assert_same_run("100% mine", unbroken(2))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("options", "exported", "gpus"),
+    [
+        ([], {}, "gpu:2"),
+        (["trainer.device=cpu"], {}, None),
+        (["launcher.gpu_type=a100"], {}, "gpu:a100:2"),
+        (["launcher.options=['--hold','--gres=gpu:a100:2']"], {}, "gpu:a100:2"),
+        (["launcher.options=['--hold','--gpus-per-task=1']"], {}, "gpu:1"),
+        ([], {"SBATCH_GRES": "gpu:a100:2"}, "gpu:a100:2"),
+    ],
+)
+def test_the_launcher_asks_for_gpus_only_once(options, exported, gpus, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | exported)
+    held = ["launcher=slurm", "launcher.options=['--hold']", "launcher.rehearse=false"]
+    fit_tiny("run", *held, "trainer.gpus=2", "trainer.device=auto", *options)
+    shown = ask("scontrol", "show", "job", Path("run/slurm-job.txt").read_text())
+    asked = re.findall(r"gpu[:=][\w:]+", " ".join(re.findall(r"TresPer\w+=(\S+)", shown)))
+    assert [each.replace("=", ":") for each in asked] == [gpus] * bool(gpus)
 
 
 @pytest.mark.parametrize(
