@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PARTS = (
     *("src", "conf", "slurm", "scripts", "tests", "docs", "notebooks", ".ci", ".github"),
     *(".gitignore", ".pre-commit-config.yaml", "environment.yml", "pyproject.toml"),
-    *("Makefile", "LICENSE", "AGENTS.md"),
+    *("Makefile", "requirements.lock", "LICENSE", "AGENTS.md"),
 )
 NO_SOURCE = (
     "*__pycache__*",

@@ -30,8 +30,7 @@ def _program() -> list[str]:
 
 
 def _sbatch(rank_info: RankInfo) -> list[str]:
+    nodes, ranks = f"--nodes={rank_info.nodes}", rank_info.local_size
     if int(os.environ.get("SLURM_GPUS_ON_NODE", 0)):
-        shape = [f"--gpus-per-node={rank_info.local_size}"]
-    else:
-        shape = ["--gpus-per-node=0", f"--ntasks-per-node={rank_info.local_size}"]
-    return ["sbatch", f"--nodes={rank_info.nodes}", *shape, "slurm/multinode.sh"]
+        return ["sbatch", nodes, f"--gpus-per-node={ranks}", "slurm/multinode.sh"]
+    return ["sbatch", nodes, f"--ntasks-per-node={ranks}", "slurm/own_flags.sh"]
