@@ -45,6 +45,9 @@ export SLURM_EXPORT_ENV=ALL
 nodes=$SLURM_JOB_NUM_NODES
 tasks=${SLURM_NTASKS_PER_NODE:-$(((${SLURM_NTASKS:-1} + nodes - 1) / nodes))}
 gpus_per_task=${SLURM_GPUS_PER_TASK:-0}
+if [[ ${SLURM_TRES_PER_TASK:-} =~ gres[/:]gpu[^,]* ]]; then # where a newer SLURM puts it
+    gpus_per_task=${BASH_REMATCH[0]}
+fi
 # The tasks share all GPUs of a node, however those were asked for: NCCL must see them all.
 unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND
 unset SLURM_CPUS_PER_GPU SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK

@@ -44,6 +44,7 @@ from .config import (
     trust,
     with_run_dir,
 )
+from .config.hydra_private import ANY_TARGET
 from .config.upgrading import upgraded
 
 CPU = torch.device("cpu")
@@ -288,7 +289,7 @@ def _target(section: Mapping[str, Any]) -> Any:
 
 def _partial(section: Mapping[str, Any]) -> Any:
     try:
-        return instantiate(as_node(section), _partial_=True, _convert_="all")
+        return instantiate(as_node(section), _partial_=True, _convert_="all", **ANY_TARGET)
     except InstantiationException as error:  # the user's own error is the one to show
         raise error.__cause__ or error from None
 

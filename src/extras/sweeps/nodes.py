@@ -110,8 +110,9 @@ def outside_of_steps() -> dict[str, str]:
     """The variables for that srun."""
     env = os.environ
     kept = {name: value for name, value in env.items() if not _OF_A_STEP.match(name)}
-    if "SLURM_GPUS_PER_TASK" in env:  # our one task needs the GPUs of all
-        per_task = int(re.split("[:=]", env["SLURM_GPUS_PER_TASK"])[-1])
+    asked = re.search(r"gres[/:]gpu[^,]*", env.get("SLURM_TRES_PER_TASK", ""))  # a newer SLURM's
+    if wish := (asked[0] if asked else env.get("SLURM_GPUS_PER_TASK")):
+        per_task = int(re.split("[:=]", wish)[-1])  # our one task needs the GPUs of all
         tasks = min(int(n.partition("(")[0]) for n in env["SLURM_TASKS_PER_NODE"].split(","))
         kept["SLURM_GPUS_PER_NODE"] = str(per_task * tasks)
     elif "SLURM_GPUS_PER_NODE" in env:

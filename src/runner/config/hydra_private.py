@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import hydra.utils
 from hydra._internal.config_loader_impl import ConfigLoaderImpl as ConfigLoader
 from hydra._internal.utils import _locate as locate
 from hydra._internal.utils import create_config_search_path
@@ -15,6 +16,11 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, open_dict
 
 __all__ = ["ConfigLoader", "create_config_search_path", "locate"]
+
+# From 1.4 on, Hydra wants a list of the targets that it may call. Your own configs may call any,
+# and trust.py has checked a stored one.
+_NO_LIST = getattr(hydra.utils, "UNSAFE_DISABLE_EXECUTION_CHECKS", None)
+ANY_TARGET: dict[str, Any] = {} if _NO_LIST is None else {"_execution_whitelist_": _NO_LIST}
 
 
 def apply_overrides(overrides: Sequence[Override], node: DictConfig) -> None:

@@ -15,7 +15,7 @@ from ...utils.project import ROOT, git
 from ...utils.run_folder import FORMAT, RunFolder
 from ...utils.secrets import redact_file
 from .. import config as configs
-from . import code_archive
+from . import code_archive, environment
 from .request import Request
 
 SNAPSHOT_RECORD = "snapshot.json"
@@ -76,6 +76,7 @@ def record_launch(
         "diff": diff,
         "code": os.path.relpath(code_archive.keep(folder, request, code), folder.path),
         "versions": {"python": platform.python_version(), **versions},
+        "requirements": environment.requirements(),
     }
     record["launches"].append(launch)
     files.write_text(folder.record, files.to_json(record, indent=2))
@@ -86,4 +87,6 @@ def _what_decides_the_last_bits() -> dict[str, Any]:
     import torch
 
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return {"threads": torch.get_num_threads(), "processor": processor}
+    system = f"{platform.system()} {platform.release()} {' '.join(platform.libc_ver())}".strip()
+    builds = {"torch_build": str(torch.__version__), "system": system}
+    return {"threads": torch.get_num_threads(), "processor": processor, **builds}

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -47,6 +48,8 @@ def environment(one: Stored, other: Stored) -> list[str]:
         found: dict[str, dict[str, None]] = {}
         for launch in run.launches:
             own = launch["versions"] | {key: launch.get(key, "not recorded") for key in OF_A_LAUNCH}
+            if all("requirements" in each for each in (*one.launches, *other.launches)):
+                own |= dict(re.split("==| @ ", line, maxsplit=1) for line in launch["requirements"])
             for key, value in own.items():
                 found.setdefault(key, {})[str(value)] = None
         return {key: ", then ".join(values) for key, values in found.items()}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from ....runner import config as configs
 from ....runner.config import Config
 from ....runner.launch import placement
@@ -51,11 +53,12 @@ def _to_run_here(config: Config, launch: dict) -> Config:
     trainer = config["trainer"]
     ranks, had_cpu = trainer["gpus"] * trainer["nodes"], "(CPU" in launch["ranks"]
     gpus = 0 if had_cpu else placement.gpu_count()
+    device = "mps" if trainer["device"] == "mps" and torch.mps.is_available() else "cpu"
     here = {"gpus": min(ranks, gpus or placement.CPU_RANK_LIMIT), "nodes": 1, "max_time": None}
     return config | {
         "run_dir": None,
         "resume": None,
-        "trainer": trainer | here | {"device": "cuda" if gpus else "cpu"},
+        "trainer": trainer | here | {"device": "auto" if gpus else device},
         "launcher": {"kind": "local", "restarts": 0},
         "logger": {"kind": "none"},
     }
