@@ -3,7 +3,7 @@
 Run it as `python scripts/soak.py --kills 100`. It needs psutil, which the dev extra has. With
 `--slices 8`, the run has that `trainer.slices`, and each launch takes from 1 to 8 ranks at random.
 With `--strategy fsdp`, the run is sharded. With `--sweep`, it is a halving sweep, with from 2
-to 4 trials at once.
+to 4 trials at once. With `--large`, its checkpoints are written in the background.
 """
 
 import argparse
@@ -139,6 +139,7 @@ def main() -> None:
     parser.add_argument("--slices", type=int)
     parser.add_argument("--strategy", default="ddp")
     parser.add_argument("--sweep", action="store_true")
+    parser.add_argument("--large", action="store_true")
     arguments = parser.parse_args()
     dice, steps = random.Random(arguments.seed), STEPS_PER_KILL * max(arguments.kills, 10)
     strikes: Counter[str] = Counter()
@@ -150,6 +151,8 @@ def main() -> None:
     if arguments.slices:
         settings.append(f"trainer.slices={arguments.slices}")
         counts = list(range(1, arguments.slices + 1))
+    if arguments.large:
+        settings.append("model.hidden=4096")
     if arguments.sweep:
         settings += [*SWEEP, f"halving.first_step={steps // 4 + 1}"]
         counts = [2, 3, 4]

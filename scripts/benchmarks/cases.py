@@ -105,7 +105,7 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
     folder = Work("cnn", (3, 32, 32), 32, warmup=10, steps=100, source=str(photos), workers=2)
     rows = Work("mlp", (64,), 128, PAST_FIRST_LOG, steps=600, source="rows", workers=0)
     crops = replace(rows, shape=(1, 28, 28), source="crops", warmup=10, steps=60)
-    on_rows = Target("Lightning", 1), Target("bare loop", 1 / 1.2)
+    on_rows = Target("Lightning", 1 / 0.9), Target("bare loop", 1 / 1.2)
     cases = {
         "cpu-mlp": Case(
             "CPU, one thread: MLP, a Fashion-MNIST epoch",
@@ -115,7 +115,7 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
         ),
         "rows-0": _on_own_data("a Dataset of small rows", rows, *on_rows),
         "rows-2": _on_own_data("the same, with 2 workers", replace(rows, workers=2), *on_rows),
-        "crops": _on_own_data("images with crops and flips", crops, Target("Lightning", 1 / 1.1)),
+        "crops": _on_own_data("images with crops and flips", crops, Target("Lightning", 1 / 0.95)),
         "table": _on_own_data(
             "a Hugging Face table", replace(rows, source="table", steps=300), Target("Lightning", 1)
         ),
@@ -210,10 +210,11 @@ def cpu_cases(photos: Path) -> dict[str, Case]:
 def _save_case(device: str) -> Case:
     contenders = {
         OURS: partial(processes.our_save, device),
-        "torch.save, fsync": partial(processes.plain_save, device, False),
-        "torch.save, fsync, a copy as the best": partial(processes.plain_save, device, True),
+        "torch.save": partial(processes.plain_save, device, False),
+        "torch.save, fsync": partial(processes.plain_save, device, True),
     }
-    return Case(f"Saving 1 GB from the {'GPU' if device == 'cuda' else 'CPU'}", "s", contenders)
+    title = f"The time for which a save of 1 GB from the {device.upper()} holds training"
+    return Case(title, "s", contenders, (Target("torch.save", 1 / 0.2),))
 
 
 def gpu_cases() -> dict[str, Case]:

@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,8 @@ import torch
 from torch import nn
 
 from instep import Schedule, fit, load_config
+from instep.tasks.classify import Classify
+from instep.utils import activity
 
 from . import ROOT
 
@@ -136,6 +137,10 @@ def sft(contender: str) -> tuple[float, float]:
     return getattr(import_module(f"{__package__}.sft"), contender)()  # it needs the extra hf
 
 
+SAVES, WRITE_SECONDS = 3, 5
+SAVING: list[float] = []  # the seconds spent on saving, up to each step
+
+
 class Heavy(nn.Module):
     """A tiny model with a gigabyte of frozen weights."""
 
@@ -148,30 +153,39 @@ class Heavy(nn.Module):
         return self.head(images.flatten(1))
 
 
+class Waiting(Classify):
+    """Its steps leave a save the time to end, as those between two real saves do."""
+
+    def after_step(self) -> None:
+        time.sleep(WRITE_SECONDS)
+        SAVING.append(activity.current.seconds["saving"])
+
+
 def our_save(device: str) -> Result:
-    """Seconds that training stands still for a save, with the last and the best checkpoint."""
+    """The last save of a run is left out: no training waits for it."""
+    SAVING.clear()
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        settings = ["logger=none", "trainer.gpus=1", "trainer.max_steps=4", "trainer.val_every=1"]
-        config = load_config(
-            [*settings, f"trainer.device={device}", f"run_dir={folder}", "checkpoint.every=1"]
-        )
+        settings = [
+            "logger=none",
+            "trainer.gpus=1",
+            f"trainer.device={device}",
+            "checkpoint.every=1",
+        ]
+        config = load_config([*settings, f"trainer.max_steps={SAVES + 2}", f"run_dir={folder}"])
         config.model = {"_target_": f"{__name__}.Heavy"}
+        config.task = {"_target_": f"{__name__}.Waiting"}
         with contextlib.redirect_stdout(io.StringIO()):
-            return fit(config).summary["seconds"]["saving"] / 4, None
+            fit(config)
+    return (SAVING[-1] - SAVING[1]) / SAVES, None  # so many copies, and the ends of as many writes
 
 
-def plain_save(device: str, copy_best: bool) -> Result:
-    """The same guarantee the plain way: torch.save, fsync and rename."""
+def plain_save(device: str, to_the_disk: bool) -> Result:
     state = Heavy().to(device).state_dict()
     with tempfile.TemporaryDirectory(dir=".") as name:
-        new, start = Path(name, "new"), time.perf_counter()
-        for _ in range(4):
-            for target in ("last", "best")[: 1 + copy_best]:
-                if target == "last":
-                    torch.save(state, new)
-                else:
-                    shutil.copyfile(Path(name, "last"), new)
-                with new.open("rb") as file:
+        start = time.perf_counter()
+        for _ in range(SAVES):
+            torch.save(state, Path(name, "last"))
+            if to_the_disk:
+                with Path(name, "last").open("rb") as file:
                     os.fsync(file.fileno())
-                new.replace(Path(name, target))
-        return (time.perf_counter() - start) / 4, None
+        return (time.perf_counter() - start) / SAVES, None

@@ -91,7 +91,7 @@ class Method:
     def _one_pass(self) -> Tensor:
         step, is_first = self.step, self.passes == 0
         self.passes += 1
-        self.phase.optimizer.zero_grad()
+        self.phase.zero_grad()
         self.noise_before()
         # Only the first pass moves running statistics, or fills a queue.
         buffers = {} if is_first else weights.buffers_by_name(step.task)

@@ -39,6 +39,7 @@ class TrainedPhase:
         self.prefix = prefix
         self.optimizer = optimizers.build(phase.optimizer, list(phase.parameters), task)
         self.optimizer_state = OptimizerState(self.optimizer, task)
+        self.has_torchs_zero_grad = type(self.optimizer).__module__.startswith("torch.optim")
         self.rate = LearningRate(self.optimizer, phase.schedule, total, device)
         self.dtype = precision.dtype(trainer, device)
         # fp16 multiplies the loss by a large number, so that small gradients do not become zero.
@@ -53,6 +54,12 @@ class TrainedPhase:
         self.needs_closure = optimizers.needs_closure(self.optimizer)
         self.unscales &= not self.needs_closure  # its closure does that
         self.has_own_method = self.gradients is not None or self.needs_closure
+
+    def zero_grad(self) -> None:
+        if not self.has_torchs_zero_grad:
+            return self.optimizer.zero_grad()
+        for weight in self.optimizer_state.weights:  # the same, without its mark for the profiler
+            weight.grad = None
 
     def named(self, metrics: Metrics) -> Metrics:
         """With the names that are logged, such as train/loss."""

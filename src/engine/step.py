@@ -41,7 +41,7 @@ class TrainStep:
         logged = []
         with self.strategy.in_step():
             for phase in self.learner.active_phases:
-                phase.optimizer.zero_grad()
+                phase.zero_grad()
                 if phase.has_own_method:  # such as SAM. It makes the same three calls
                     measured = Method(self, phase, batches).run()
                 else:

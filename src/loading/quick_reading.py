@@ -6,6 +6,7 @@ generator is seeded from then on. While none is in use, `__getitems__` can read 
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from ..utils import seeding, signals
@@ -16,13 +17,11 @@ from .samples import transformed
 COMPARED_SAMPLES = 32
 
 
-def _has_moved(generator: seeding.HostGenerator, seed: int) -> bool:
-    """Since it got this seed. Leaves it seeded, as `collate` would find it after the slow way."""
-    drawn = generator.draw()  # quicker than a copy of its state
-    generator.seed(seed)
-    expected = generator.draw()
-    generator.seed(seed)
-    return drawn != expected
+@cache
+def _first_draw(generator: seeding.HostGenerator) -> float:
+    """After the seed 0. To draw once is quicker than to copy a generator's state."""
+    generator.seed(0)
+    return generator.draw()
 
 
 def _digest(sample: Any) -> object:
@@ -44,18 +43,21 @@ class QuickReader:
 
     def read(self, positions: list[int], purpose: tuple, first: int) -> list[Any] | None:
         """`first` is the first sample's place in the run. None, if anything goes wrong."""
-        last_seed = seeding.derive(*purpose, first + len(positions) - 1)
         while True:
+            expected = {generator: _first_draw(generator) for generator in self.unseeded}
             for generator in self.unseeded:
-                generator.seed(last_seed)
+                generator.seed(0)
             try:
                 samples = self._read_once(positions, purpose, first)
             except Exception:
                 if signals.stop.has_cut_short:  # the watchdog is ending a read that hangs
                     raise
                 return None
-            moved = [generator for generator in self.unseeded if _has_moved(generator, last_seed)]
+            moved = [generator for generator, draw in expected.items() if generator.draw() != draw]
             if not moved:
+                last_seed = seeding.derive(*purpose, first + len(positions) - 1)
+                for generator in self.unseeded:  # as `collate` would find them after the slow way
+                    generator.seed(last_seed)
                 return samples if type(samples) is list and len(samples) == len(positions) else None
             self.seeded += moved
             self.unseeded = [generator for generator in self.unseeded if generator not in moved]
@@ -68,7 +70,8 @@ class QuickReader:
                 seed = seeding.derive(*purpose, place)
                 for generator in self.seeded:
                     generator.seed(seed)
-                self.own.seed(*purpose, place)
+                if self.own.found:
+                    self.own.seed(*purpose, place)
                 samples.append(transformed(dataset[position], transform))
             return samples
         if getattr(dataset, "__getitems__", None):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 
+@cache  # each step asks, and `device.type` is slow
 def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 

@@ -41,7 +41,7 @@ class RepeatingStep(TrainStep):
         while True:
             with suppress(roll_call.RanOut), roll_call.before_each_collective():
                 return super().backward(phase, batches)
-            phase.optimizer.zero_grad()
+            phase.zero_grad()
             before.restore()
             batches.clear()
             gc.collect()  # the error has held on to the pass's tensors
