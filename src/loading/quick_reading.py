@@ -15,12 +15,13 @@ from .generators import OwnGenerators
 from .samples import transformed
 
 COMPARED_SAMPLES = 32
+MARK = seeding.derive("not drawn from")  # a seed that no dataset would choose itself
 
 
 @cache
 def _first_draw(generator: seeding.HostGenerator) -> float:
-    """After the seed 0. To draw once is quicker than to copy a generator's state."""
-    generator.seed(0)
+    """After the seed `MARK`. To draw once is quicker than to copy a generator's state."""
+    generator.seed(MARK)
     return generator.draw()
 
 
@@ -46,7 +47,7 @@ class QuickReader:
         while True:
             expected = {generator: _first_draw(generator) for generator in self.unseeded}
             for generator in self.unseeded:
-                generator.seed(0)
+                generator.seed(MARK)
             try:
                 samples = self._read_once(positions, purpose, first)
             except Exception:
