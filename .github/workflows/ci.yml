@@ -21,3 +21,14 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+
+  macos:
+    runs-on: macos-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make train ARGS="debug=fast trainer.gpus=2"
+      - run: make test

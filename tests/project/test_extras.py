@@ -21,6 +21,7 @@ ASKS_FOR = {
     "trainer.skip_nonfinite=1": "skipping",
     "trainer.recompute=true": "recompute",
     "checkpoint.save_frozen=false": "frozen_weights",
+    "trainer.accumulate=auto": "auto_accumulate",
     "debug=profile": "profiling",
     "optimizer=muon": "muon",
     "logger=tensorboard": "tensorboard",
