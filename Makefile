@@ -55,7 +55,7 @@ test-oldest: WANTED = $(subst >=,==,$(shell $(FLOORS)))
 test-newest: WANTED = --upgrade 'hydra-core>=1.4.0rc1' 'hydra-optuna-sweeper>=1.4.0rc1'
 test-oldest test-newest: $(BIN)/uv
 	$(BIN)/uv venv --allow-existing --python=$(BIN)/python .venv/$@
-	$(BIN)/uv pip install --python=.venv/$@ --editable '.[dev]' $(WANTED)
+	$(BIN)/uv pip install --python=.venv/$@ --compile-bytecode --editable '.[dev]' $(WANTED)
 	.venv/$@/bin/python -m $(IN_PARALLEL) -m "not thorough and not lengthy" $(value ARGS)
 
 $(BIN)/uv: | $(BIN)/python

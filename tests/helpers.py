@@ -16,6 +16,7 @@ import torch
 from safetensors import safe_open
 
 from instep import extras, fit, load_config
+from instep.utils import host
 from tests import ROOT, warm
 
 CONF = ROOT / "tests" / "conf"
@@ -26,6 +27,7 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 LOCAL = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 GPU = "spare" if "SPARE_DEVICE" in os.environ else "cuda" if torch.cuda.is_available() else None
 ON_GPU = ("trainer.device=auto", "trainer.gpus=1")
+only_on_linux = pytest.mark.skipif(not host.is_linux(), reason="needs Linux")
 PATIENCE = 240  # seconds; only a broken run takes that long
 
 

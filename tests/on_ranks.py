@@ -12,6 +12,7 @@ from pathlib import Path
 from instep import Refused, RunFailed, fit, load_config
 from instep.runner.launch import process
 from instep.runner.report import curves
+from instep.utils import host
 from tests import ROOT
 
 with process.heavy_import():
@@ -45,9 +46,10 @@ def main(file, ranks=None, is_sharing=False):
     if ranks is None:
         return make_calls(calls, configs)
     here = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-    options = {"run_id": "test", "max_restarts": 0, "start_method": "fork"}
+    method = "fork" if host.is_linux() else "spawn"
+    options = {"run_id": "test", "max_restarts": 0, "start_method": method}
     launch = elastic_launch(LaunchConfig(1, 1, int(ranks), **here, **options), make_calls)
-    launch(calls, configs, multiprocessing.get_context("fork").Barrier(int(ranks)), is_sharing)
+    launch(calls, configs, multiprocessing.get_context(method).Barrier(int(ranks)), is_sharing)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..utils import activity, checkpoint_file, distributed, files
+from ..utils import activity, checkpoint_file, distributed, files, signals
 from ..utils.checkpoint_copy import Copy, copy_if_useful
-from ..utils.errors import Interrupted, Refused, RunFailed
+from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import warn
 from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, PREVIOUS, RunFolder
 from .config import CheckpointConfig
@@ -23,6 +23,7 @@ from .learner import Learner
 from .state import State
 from .task import Task
 
+POLL_SECONDS = 0.1
 VISIBLE_SECONDS = 90  # NFS may remember an old name for a minute
 # Every rank calls it with a checkpoint's content and the task. It may put a part somewhere else,
 # and returns what is left for the file.
@@ -100,13 +101,10 @@ class Checkpoints:
         """Goes around the loop. If that fails, only a second Ctrl-C ends the write too."""
         try:
             yield
-        except Interrupted:
-            if self.background:
-                self.background[1].is_dropped = True
-            raise
         finally:
             with activity.slow("saving a checkpoint"):
-                wait([self.background[0]] if self.background else [])
+                while self.background and wait([self.background[0]], POLL_SECONDS).not_done:
+                    self.background[1].is_dropped = signals.stop.is_insisting
 
     def _still_there(self, state: State) -> list[int]:
         """The best steps, without any whose file someone has deleted in the meantime."""

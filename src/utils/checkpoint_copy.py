@@ -43,7 +43,7 @@ def copy_if_useful(checkpoint: dict[str, Any]) -> Copy | None:
         return None
     copy = Copy()
     try:
-        checkpoint_file.serialize(checkpoint, copy)
+        checkpoint_file.serialize(checkpoint_file.packed(checkpoint), copy)
     except (MemoryError, RuntimeError):  # as under `ulimit -v`. torch may hide the first
         return None
     return copy

@@ -35,16 +35,20 @@ class Damaged(Refused):
 
 def write(path: Path, checkpoint: dict[str, Any]) -> None:
     """Returns once the file is on the disk."""
+    content = packed(checkpoint)
     with writing(path) as writer:
         try:
-            serialize(checkpoint, writer)
+            serialize(content, writer)
         except RuntimeError as error:  # torch hides a full disk behind an error of its own
             raise writer.error or error from None
 
 
-def serialize(checkpoint: dict[str, Any], writer: Any) -> None:
+def packed(checkpoint: dict[str, Any]) -> dict[str, Any]:
     version = SHARDED_FORMAT if SHARDS in checkpoint else FORMAT
-    content = storable.pack({"format": version, **checkpoint})
+    return storable.pack({"format": version, **checkpoint})
+
+
+def serialize(content: dict[str, Any], writer: Any) -> None:
     # Our checksum covers the headers too and runs beside the write, so torch's is left out.
     options = {"save.compute_crc32": False}
     options["save.use_pinned_memory_for_d2h"] = torch.cuda.is_initialized()

@@ -31,6 +31,7 @@ class StopRequest:
     handled: bool = False  # the main thread has had a signal
     interruptible: bool = False
     ctrl_c_at: float | None = None
+    is_insisting: bool = False  # a second Ctrl-C has come
     can_leave: str = ""  # the wait that the main thread is in, if it is ready for a `CutShort`
     has_cut_short: bool = False
     to_raise: BaseException | None = None
@@ -56,7 +57,7 @@ def _on_signal(number: int, _frame: object) -> None:
     first, stop.handled = not stop.handled, True
     stop.number = stop.number or number
     if insisting:
-        stop.ctrl_c_at = now + TIDY_SECONDS
+        stop.ctrl_c_at, stop.is_insisting = now + TIDY_SECONDS, True
     if insisting or (first and stop.interruptible):
         raise Interrupted(stop.number)
 

@@ -117,6 +117,7 @@ class ClassifiesGraphs(Task):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch_geometric needs TorchScript")
 def test_graphs_are_cut_by_class_trained_and_scored_again():
     val = from_datasets(graphs(), val_fraction=0.2, test_fraction=0).splits["val"]
     assert graphs().y[val.indices].bincount().tolist() == [3, 3, 6]

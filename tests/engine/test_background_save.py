@@ -3,13 +3,14 @@
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
 from instep import Callback, RunFailed
-from instep.utils import checkpoint_copy, checkpoint_file, host
+from instep.utils import checkpoint_copy, checkpoint_file, host, signals
 from tests import curve, kit
 from tests.helpers import assert_same_bits, assert_same_run, checkpoint, fit_tiny, summary, wait_for
 
@@ -93,6 +94,18 @@ def test_a_stop_or_an_error_waits_for_the_file(disk, ending):
     AT_STEP.clear()
     train("run"), train("unbroken")
     assert_same_run("run", "unbroken")
+
+
+def test_a_second_ctrl_c_does_not_wait_for_it(disk):
+    def insist():
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(2 * signals.ECHO_SECONDS)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    AT_STEP[8] = insist
+    with pytest.raises(KeyboardInterrupt):
+        train("run")
+    assert not list(Path("run/checkpoints").iterdir())
 
 
 class Reads(Callback):

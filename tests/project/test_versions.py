@@ -29,9 +29,8 @@ def test_the_lock_file_has_every_dependency_within_its_range():
 def test_a_run_records_every_package_as_pip_would_install_it():
     fit_tiny("run", "trainer.max_steps=1")
     (launch,) = json.loads(Path("run/run.json").read_text())["launches"]
-    recorded = {
-        canonicalize_name(each.name): each for each in map(Requirement, launch["requirements"])
-    }
+    listed = map(Requirement, launch["requirements"])
+    recorded = {canonicalize_name(each.name): each for each in listed}
     installed = {canonicalize_name(each.name) for each in metadata.distributions() if each.name}
     assert installed - recorded.keys() <= {canonicalize_name(PROJECT["name"])}
     for name in ("torch", "pyyaml", "pytest"):

@@ -140,7 +140,7 @@ def test_a_fresh_clone_of_a_fork_merges_later_fixes_and_loses_none():
 @pytest.mark.skipif(bool(DELETED), reason="the options of a deleted extra are not known")
 def test_a_minimal_forks_manual_and_configs_name_nothing_that_it_lacks():
     run(sys.executable, ROOT / SCRIPT, "lab", "fork", "--minimal")
-    common_words = ["trainer.strategy", "launcher.parallel", "halving.factor"]
+    common_words = ["trainer.strategy", "launcher.parallel", "halving.factor", "halving.first_step"]
     names = [key.partition(".")[2] for key in extras.KEYS if key not in common_words]
     names += [
         *extras.OPTIONS,

@@ -56,6 +56,7 @@ def _let_hydra_answer(name: str) -> NoReturn:
     from hydra.plugins.search_path_plugin import SearchPathPlugin
 
     from ..config.composing import add_extras
+    from ..config.hydra_private import VERSION_BASE
 
     class Extras(SearchPathPlugin):
         def manipulate_search_path(self, search_path: Any) -> None:
@@ -64,7 +65,7 @@ def _let_hydra_answer(name: str) -> NoReturn:
     Plugins.instance().register(Extras)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or it prints a traceback itself
     try:
-        hydra.main(str(ROOT / "conf"), name, version_base="1.3")(lambda _: None)()
+        hydra.main(str(ROOT / "conf"), name, **VERSION_BASE)(lambda _: None)()
     except Exception as error:
         complain(f"Error: {error}")
         sys.exit(2)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import omegaconf
 from omegaconf import DictConfig, OmegaConf
 
 from ... import extras
@@ -21,7 +22,9 @@ ORDER_KEYS = ("sampler", "batch_sampler", "batch_sizes")  # the same
 SCHEDULER_KEYS = ("warmup_steps", "monitor")  # the same, beside one of torch's schedulers
 RUN_DIR = "${hydra:runtime.output_dir}"  # stays in the config, since a run's folder may move
 
-OmegaConf.register_new_resolver("pkg", lambda path: f"{PACKAGE}.{path}", replace=True)
+# OmegaConf 2.4 has renamed it. Before that, the new name meant something else.
+_register = "register_new_resolver" if omegaconf.__version__ < "2.4" else "register_resolver"
+getattr(OmegaConf, _register)("pkg", lambda path: f"{PACKAGE}.{path}", replace=True)
 
 
 def resolve(node: Any) -> Config:

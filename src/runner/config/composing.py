@@ -31,7 +31,7 @@ from ...utils.logging.console import warn
 from ...utils.project import PACKAGE, ROOT
 from ...utils.trees import flatten
 from .. import config as configs
-from . import PLAN_KEYS, Config, hydra_conventions, masks, schema
+from . import PLAN_KEYS, Config, hydra_conventions, hydra_private, masks, schema
 from .checks import missing_header, missing_key, unknown_key
 from .hydra_private import (
     ConfigLoader,
@@ -105,7 +105,8 @@ def add_extras(search: ConfigSearchPath) -> None:
     for folder in filter(Path.is_dir, folders):
         search.append("extras", f"file://{folder}", SearchPathQuery(provider="main"))
     keys = [OmegaConf.load(file) for folder in folders for file in folder.glob("keys.yaml")]
-    ConfigStore.instance().store("extras", OmegaConf.merge({}, *keys), package="_global_")
+    merged = OmegaConf.merge({}, *keys)
+    ConfigStore.instance().store("extras", merged, package="_global_", **hydra_private.REPLACING)
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,8 @@ class Composer:
 
     @cached_property
     def loader(self) -> ConfigLoader:
-        version.setbase("1.3")
+        if hydra_private.IS_1_3:
+            version.setbase("1.3")
         setup_globals()
         search = create_config_search_path(str(_as_at_first_start(ROOT / "conf")))
         add_extras(search)

@@ -17,10 +17,16 @@ from omegaconf import DictConfig, open_dict
 
 __all__ = ["ConfigLoader", "create_config_search_path", "locate"]
 
-# From 1.4 on, Hydra wants a list of the targets that it may call. Your own configs may call any,
-# and trust.py has checked a stored one.
-_NO_LIST = getattr(hydra.utils, "UNSAFE_DISABLE_EXECUTION_CHECKS", None)
-ANY_TARGET: dict[str, Any] = {} if _NO_LIST is None else {"_execution_whitelist_": _NO_LIST}
+# ---- What differs between Hydra 1.3 and 1.4
+
+IS_1_3 = hydra.__version__.startswith("1.3.")
+VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if IS_1_3 else {}
+REPLACING: dict[str, Any] = {} if IS_1_3 else {"replace": True}
+# 1.4 wants a list of the targets that it may call. Your own configs may call any, and trust.py has
+# checked a stored one.
+ANY_TARGET: dict[str, Any] = {}
+if not IS_1_3:
+    ANY_TARGET["_execution_whitelist_"] = vars(hydra.utils)["UNSAFE_DISABLE_EXECUTION_CHECKS"]
 
 
 def apply_overrides(overrides: Sequence[Override], node: DictConfig) -> None:

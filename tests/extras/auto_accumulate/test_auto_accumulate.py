@@ -85,7 +85,7 @@ def test_a_resume_keeps_the_choice_though_the_batch_would_fit_again(inject):
 def test_if_one_sample_does_not_fit_the_run_fails_and_says_so(inject):
     inject(room=0)
     with pytest.raises(RunFailed, match="even with one sample in each piece"):
-        fit_tiny("run", *tight(AUTO, "+model.plain=true"))
+        fit_tiny("run", *tight(AUTO, "model.plain=true"))
 
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(inject):

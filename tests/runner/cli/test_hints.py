@@ -20,7 +20,7 @@ SRUN |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
             False,
             "--gpus-per-node=2 slurm/multinode.sh resume={}",
         ),
-        (SRUN, False, "--gpus-per-node=0 --ntasks-per-node=2 slurm/multinode.sh resume={}"),
+        (SRUN, False, "--ntasks-per-node=2 slurm/own_flags.sh resume={}"),
     ],
 )
 def test_the_resume_command_fits_the_way_the_job_began(

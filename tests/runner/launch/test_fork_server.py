@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import TINY, TRAIN, assert_same_run
+from tests.helpers import TINY, TRAIN, assert_same_run, only_on_linux
 
-pytestmark = pytest.mark.thorough
+pytestmark = [pytest.mark.thorough, only_on_linux]
 
 MODULE = """
 import os

@@ -20,6 +20,7 @@ from tests.helpers import (
     assert_same_run,
     behind_a_mount,
     checkpoint,
+    only_on_linux,
     read_terminal,
     summary,
     wait_for,
@@ -47,6 +48,7 @@ HEAVY = [f"data.train._target_={__name__}.Heavy", f"task._target_={__name__}.Cha
 
 
 @pytest.mark.lengthy
+@only_on_linux
 def test_a_run_needs_nothing_in_tmpdir_and_leaves_nothing_there(tiny, tmp_path):
     (tmp := tmp_path / "tmp").mkdir()
     settings = ["trainer.gpus=2", "data.num_workers=1", "logger=wandb", *HEAVY]

@@ -1,8 +1,10 @@
 """What only a real GPU can show. test_device.py has the rest."""
 
 import pytest
+import torch
 
-from tests.helpers import TINY, TRAIN, summary
+from tests import curve
+from tests.helpers import ON_GPU, TINY, TRAIN, summary
 from tests.nccl import by_hand, two_ranks
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
@@ -31,3 +33,16 @@ def test_a_stuck_nccl_rank_is_named(start):
     for node in nodes:
         assert "Rank 1 on" in node.ends(1).output and "did not arrive at step 15" in node.output
         assert "sleep_for_ever" in node.output
+
+
+class DrawsOnTheGpu(curve.Regress):
+    generator = None
+
+    def loss(self, batch):
+        self.generator = self.generator or torch.Generator("cuda").manual_seed(1)
+        noise = torch.randn(batch[0].shape, generator=self.generator, device="cuda")
+        return super().loss((batch[0] + noise, batch[1]))
+
+
+def test_a_generator_on_the_gpu_is_resumed_there():
+    curve.assert_resumes_exactly(*ON_GPU, "trainer.deterministic=true", task=DrawsOnTheGpu)
