@@ -51,7 +51,9 @@ def _on_signal(number: int, _frame: object) -> None:
             raise error
         return
     now = time.monotonic()
-    insisting = stop.ctrl_c_at is not None and now - stop.ctrl_c_at > ECHO_SECONDS
+    # torchrun passes a second Ctrl-C on as SIGTERM. SIGUSR1 only ever asks for a save.
+    is_later = stop.ctrl_c_at is not None and now - stop.ctrl_c_at > ECHO_SECONDS
+    insisting = is_later and number != signal.SIGUSR1
     if number == signal.SIGINT and stop.ctrl_c_at is None:
         stop.ctrl_c_at = now
     first, stop.handled = not stop.handled, True

@@ -193,7 +193,7 @@ class Pool:
     def _pass_on(self, number: int) -> None:
         """A trial may have had the Ctrl-C itself, and after a second one it would not save."""
         for worker in self._workers.values():
-            worker.send({"signal": signal.SIGTERM if number == signal.SIGINT else number})
+            worker.send({"signal": signal.SIGUSR1 if number == signal.SIGINT else number})
 
     def _ended(self, worker: Worker, answer: Any) -> Iterator[tuple[Trial, Failure | None]]:
         if answer is None:

@@ -64,7 +64,7 @@ def test_gpus_are_shared_evenly_and_only_by_trials_of_one_rank(sizes, needs, may
 
 def test_ctrl_c_saves_every_trial_and_each_ends_with_the_bits_that_it_has_alone(start, unbroken):
     words = [*SWEEP, "seed=0,1,2", "launcher.parallel=2"]
-    sweep = start(*words, fault={"what": "dawdle", "step": 15})
+    sweep = start(*words, fault={"what": "dawdle", "step": 15, "seconds": 1.5})
     both_dawdle(sweep)
     os.killpg(sweep.process.pid, signal.SIGINT)
     assert "Continue it with" in sweep.ends(130).output
