@@ -27,16 +27,21 @@ class Event:
     def synchronize(self):
         pass
 
+    def wait(self, stream=None):
+        pass
+
     def elapsed_time(self, end):
         return 1000 * (end.time - self.time)
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device=None):
+    def __new__(cls, device=None, priority=0):
         return super().__new__(cls, stream_id=0, device_index=0, device_type=20)
 
     def wait_stream(self, other):
         pass
+
+    wait_event = wait_stream
 
     def query(self):
         return True

@@ -75,6 +75,9 @@ def teach_torch_its_storage():
     def tag(storage):
         return f"{NAME}:0" if storage.device.type == NAME else None
 
-    storages.clone, storages.cpu = clone, cpu
+    def resize_(self, size):  # FSDP frees its weights so. Here they simply stay
+        return self if self.device.type == NAME else torch._C.StorageBase.resize_(self, size)
+
+    storages.clone, storages.cpu, storages.resize_ = clone, cpu, resize_
     torch.serialization.register_package(0, tag, refuse_to_unpickle)
     torch.Tensor.pin_memory = lambda self, *_: self.clone()

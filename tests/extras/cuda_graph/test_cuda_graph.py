@@ -184,7 +184,12 @@ def train(folder, *overrides):
     return fit(load_config([*BASE, "trainer.gpus=1", f"run_dir={folder}", *overrides], CONF))
 
 
-@pytest.mark.parametrize("work", WORK)
+def lengthy_if_made_up(names, slowest):
+    marks = [pytest.mark.lengthy] * (GPU == "spare")
+    return [pytest.param(name, marks=marks * (name in slowest)) for name in names]
+
+
+@pytest.mark.parametrize("work", lengthy_if_made_up(WORK, ["ResNet", "fp32", "fp16 and SGD"]))
 def test_the_graph_gives_the_bits_of_the_eager_step(work, capsys):
     train("graph", *WORK[work])
     shown = capsys.readouterr().out
@@ -194,7 +199,10 @@ def test_the_graph_gives_the_bits_of_the_eager_step(work, capsys):
     assert_same_run("graph", "eager")
 
 
-@pytest.mark.parametrize("work", ["dropout and a schedule", "fp16 and SGD", "EMA", "a DataLoader"])
+RESUMED = ["dropout and a schedule", "fp16 and SGD", "EMA", "a DataLoader"]
+
+
+@pytest.mark.parametrize("work", lengthy_if_made_up(RESUMED, RESUMED[1:]))
 def test_a_resumed_graph_gives_the_bits_of_an_unbroken_one(work):
     train("unbroken", *WORK[work])
     for _ in range(2):
@@ -275,7 +283,10 @@ def test_an_optimizer_or_scheduler_that_a_graph_would_freeze_runs_eagerly(overri
     assert_same_run("auto", "eager")
 
 
-@pytest.mark.parametrize("work", ["fp16 and clipping", "accumulation", "EMA", "skipping bad steps"])
+WAITLESS = ["skipping bad steps", "fp16 and clipping", "accumulation", "EMA"]
+
+
+@pytest.mark.parametrize("work", lengthy_if_made_up(WAITLESS, WAITLESS[1:]))
 def test_no_step_waits_for_the_gpu(work, monkeypatch):
     from instep.engine.stopping import StopSync
 
