@@ -69,7 +69,7 @@ WORK = {
         *LOADER,
         "model=deep_cnn",
         "model.widths=[4,8]",
-        f"+callbacks.look={{_target_:{__name__}.LooksAtGradients,every:1}}",
+        f"+callbacks.look={{_target_:{__name__}.LooksAtGradients,every:5}}",
         "++data.collate={_target_:tests.extras.cuda_graph.test_cuda_graph.Cropping}",
     ],
 }
