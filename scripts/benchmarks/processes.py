@@ -10,13 +10,13 @@ import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from instep import Schedule, fit, load_config
+from instep import Mean, Schedule, fit, load_config
 from instep.tasks.classify import Classify
-from instep.utils import activity
 
 from . import ROOT
 
@@ -137,8 +137,8 @@ def sft(contender: str) -> tuple[float, float]:
     return getattr(import_module(f"{__package__}.sft"), contender)()  # it needs the extra hf
 
 
-SAVES, WRITE_SECONDS = 3, 5
-SAVING: list[float] = []  # the seconds spent on saving, up to each step
+SAVES, WRITE_SECONDS = 3, 3
+STARTS: list[float] = []  # of the steps
 
 
 class Heavy(nn.Module):
@@ -156,14 +156,16 @@ class Heavy(nn.Module):
 class Waiting(Classify):
     """Its steps leave a save the time to end, as those between two real saves do."""
 
-    def after_step(self) -> None:
-        time.sleep(WRITE_SECONDS)
-        SAVING.append(activity.current.seconds["saving"])
+    def loss(self, batch: Any) -> Mean:
+        if self.training:
+            STARTS.append(time.perf_counter())
+            time.sleep(WRITE_SECONDS)
+        return super().loss(batch)
 
 
 def our_save(device: str) -> Result:
-    """The last save of a run is left out: no training waits for it."""
-    SAVING.clear()
+    """All the time between two steps. It leaves out the run's first save, which gets the memory."""
+    STARTS.clear()
     with tempfile.TemporaryDirectory(dir=".") as folder:
         settings = [
             "logger=none",
@@ -176,7 +178,7 @@ def our_save(device: str) -> Result:
         config.task = {"_target_": f"{__name__}.Waiting"}
         with contextlib.redirect_stdout(io.StringIO()):
             fit(config)
-    return (SAVING[-1] - SAVING[1]) / SAVES, None  # so many copies, and the ends of as many writes
+    return (STARTS[-1] - STARTS[1]) / SAVES - WRITE_SECONDS, None
 
 
 def plain_save(device: str, to_the_disk: bool) -> Result:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..utils import activity, checkpoint_file, distributed, files, signals
-from ..utils.checkpoint_copy import Copy, copy_if_useful
+from ..utils.checkpoint_copy import Copy
 from ..utils.errors import Refused, RunFailed
 from ..utils.logging.console import warn
 from ..utils.run_folder import BEST, LAST, OWN_CHECKPOINT, PREVIOUS, RunFolder
@@ -48,7 +48,8 @@ class Checkpoints:
         self.own_steps: set[int] = set()  # whose step files this run wrote, and so may delete
         self.listed_shards: dict[tuple[str, bytes], set[str]] = {}  # what `tidy` has read so far
         self.unfinished: State | None = None  # as it was at the save that does not count yet
-        self.background: tuple[Future, Copy] | None = None  # on rank 0
+        self.copy = Copy()
+        self.background: Future | None = None  # on rank 0: the write of that copy
 
     def is_due(self, step: int) -> bool:
         return _falls_on(step, self.config.every) or _falls_on(step, self.config.keep_every)
@@ -80,7 +81,7 @@ class Checkpoints:
         state, last = self.unfinished, self.folder / LAST
         if state is None:
             return
-        is_busy = self.background is not None and not self.background[0].done()
+        is_busy = self.background is not None and not self.background.done()
         if only_if_written and distributed.all_reduce_max([is_busy])[0]:
             return
         self.unfinished = None
@@ -103,8 +104,9 @@ class Checkpoints:
             yield
         finally:
             with activity.slow("saving a checkpoint"):
-                while self.background and wait([self.background[0]], POLL_SECONDS).not_done:
-                    self.background[1].is_dropped = signals.stop.is_insisting
+                while self.background and wait([self.background], POLL_SECONDS).not_done:
+                    self.copy.is_dropped = signals.stop.is_insisting
+            self.copy = Copy()  # frees its memory for the test and the export
 
     def _still_there(self, state: State) -> list[int]:
         """The best steps, without any whose file someone has deleted in the meantime."""
@@ -126,12 +128,12 @@ class Checkpoints:
     def _start_writing(self, content: dict[str, Any], state: State, may_go_on: bool) -> bool:
         """Returns whether the file is there already."""
         with self._explaining_failure(state.step):
-            copy = copy_if_useful(content) if may_go_on else None
-        if copy is None:
+            is_copied = may_go_on and self.copy.take(content)
+        if not is_copied:
             self._write(partial(checkpoint_file.write, checkpoint=content), state)
             return True
         thread = ThreadPoolExecutor(1)
-        self.background = thread.submit(self._write, copy.to_file, state), copy
+        self.background = thread.submit(self._write, self.copy.to_file, state)
         thread.shutdown(wait=False)
         return False
 
@@ -150,7 +152,7 @@ class Checkpoints:
 
     def _seal_once_written(self) -> bytes:
         if self.background:
-            self.background[0].result()  # raises what has gone wrong there
+            self.background.result()  # raises what has gone wrong there
             self.background = None
         return checkpoint_file.seal_of(self.folder / LAST)
 

@@ -89,7 +89,10 @@ def checksums(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def are_finite(task: Task) -> bool:
-    checks = [values_of(weight).isfinite().all() for weight in task.parameters()]
+    # A finite sum is quicker to find, and proves it. A sum that is not finite may have overflowed.
+    checks = [checksums(task.parameters()).isfinite().all()]
+    if not checks[0]:
+        checks = [values_of(weight).isfinite().all() for weight in task.parameters()]
     # A buffer may hold an infinity on purpose, as an attention mask does.
     buffers = buffers_by_name(task).values()
     checks += [~values_of(b).isnan().any() for b in buffers if b.is_floating_point()]
