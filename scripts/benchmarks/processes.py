@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -137,8 +138,8 @@ def sft(contender: str) -> tuple[float, float]:
     return getattr(import_module(f"{__package__}.sft"), contender)()  # it needs the extra hf
 
 
-SAVES, WRITE_SECONDS = 3, 3
-STARTS: list[float] = []  # of the steps
+SAVES = 3
+STEPS: list[tuple[float, float]] = []  # when each began and ended
 
 
 class Heavy(nn.Module):
@@ -156,16 +157,21 @@ class Heavy(nn.Module):
 class Waiting(Classify):
     """Its steps leave a save the time to end, as those between two real saves do."""
 
+    folder: Path
+
     def loss(self, batch: Any) -> Mean:
         if self.training:
-            STARTS.append(time.perf_counter())
-            time.sleep(WRITE_SECONDS)
+            start = time.perf_counter()
+            time.sleep(1)
+            while any(self.folder.glob("checkpoints/.*.tmp")):
+                time.sleep(0.5)
+            STEPS.append((start, time.perf_counter()))
         return super().loss(batch)
 
 
 def our_save(device: str) -> Result:
     """All the time between two steps. It leaves out the run's first save, which gets the memory."""
-    STARTS.clear()
+    STEPS.clear()
     with tempfile.TemporaryDirectory(dir=".") as folder:
         settings = [
             "logger=none",
@@ -174,11 +180,11 @@ def our_save(device: str) -> Result:
             "checkpoint.every=1",
         ]
         config = load_config([*settings, f"trainer.max_steps={SAVES + 2}", f"run_dir={folder}"])
-        config.model = {"_target_": f"{__name__}.Heavy"}
+        config.model, Waiting.folder = {"_target_": f"{__name__}.Heavy"}, Path(folder)
         config.task = {"_target_": f"{__name__}.Waiting"}
         with contextlib.redirect_stdout(io.StringIO()):
             fit(config)
-    return (STARTS[-1] - STARTS[1]) / SAVES - WRITE_SECONDS, None
+    return sum(later[0] - step[1] for step, later in pairwise(STEPS[1:])) / SAVES, None
 
 
 def plain_save(device: str, to_the_disk: bool) -> Result:
