@@ -99,7 +99,7 @@ class Checkpoints:
 
     @contextmanager
     def leaving_no_thread(self) -> Iterator[None]:
-        """Goes around the loop. If that fails, only a second Ctrl-C ends the write too."""
+        """Goes around the loop. If that fails, the write goes on while this process lives."""
         try:
             yield
         finally:

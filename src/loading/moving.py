@@ -73,7 +73,9 @@ def _can_move(item: Any) -> bool:
 def _moved(item: Any, device: torch.device) -> Any:
     if isinstance(item, Tensor):
         return devices.fit_for(device, item).to(device)
-    options = {"non_blocking": True} if _takes_non_blocking(type(item).to) else {}
+    # Apple's GPU would read the source later, when that may have been freed.
+    is_safe = devices.has_streams(device) and _takes_non_blocking(type(item).to)
+    options = {"non_blocking": True} if is_safe else {}
     moved = item.to(device, **options)
     return item if moved is None else moved  # some move themselves in place
 

@@ -18,8 +18,11 @@ def module(device: torch.device) -> Any:
 
 
 def has_streams(device: torch.device) -> bool:
-    """Such a GPU also has events, pinned memory and a count of its memory. Apple's has not."""
-    return is_accelerator(device) and hasattr(module(device), "Stream")
+    """Whether it has CUDA's whole interface: also events, pinned memory and a count of its memory.
+
+    Apple's GPU has not, though from torch 2.16 on it has a `Stream`.
+    """
+    return is_accelerator(device) and hasattr(module(device), "set_device")
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -277,9 +277,10 @@ class _Gather(torch.autograd.Function):
         ctx.own = slice(sum(sizes[: rank()]), sum(sizes[: rank() + 1]))
         padded = tensor.new_zeros(max(sizes), *tensor.shape[1:])
         padded[: len(tensor)] = tensor
-        pieces = [torch.empty_like(padded) for _ in sizes]
+        whole = padded.new_empty(len(sizes) * len(padded), *padded.shape[1:])
         _about_to_wait()
-        dist.all_gather(pieces, padded)
+        torch_private.all_gather_into(whole, padded)
+        pieces = whole.unflatten(0, (len(sizes), len(padded)))
         return torch.cat([piece[:size] for piece, size in zip(pieces, sizes, strict=True)])
 
     @staticmethod

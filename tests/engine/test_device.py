@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from instep import Mean, Task, evaluate, fit, load_config, load_run
+from instep.loading.moving import on_device
 from instep.utils import devices
 from tests import ROOT, cookbook, curve
 from tests.conformance import test_conformance as conformance
@@ -98,6 +99,16 @@ class PythonFloats(curve.Curve):
 
 def test_a_batch_of_float64_keeps_that_where_the_device_has_it():
     assert curve.train(*EXACT, task=WantsDoubles, data=PythonFloats).status == "finished"
+
+
+class MovesItself:
+    def to(self, device, non_blocking=False):
+        self.waited = not non_blocking
+
+
+def test_an_object_moves_without_waiting_only_where_that_is_safe():
+    (moved,) = on_device(iter([MovesItself()]), torch.device(GPU, 0))
+    assert moved.waited == like_a_laptop
 
 
 @not_on_a_laptop

@@ -52,6 +52,7 @@ class Stream(torch.Stream):
 
 def _of_every_device():
     return {
+        "Stream": Stream,
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "_is_in_bad_fork": lambda: False,
@@ -68,7 +69,6 @@ def _of_every_device():
 
 def _of_a_gpu():
     return {
-        "Stream": Stream,
         "Event": Event,
         "current_stream": Stream,
         "stream": nullcontext,

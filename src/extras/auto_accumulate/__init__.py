@@ -8,7 +8,7 @@ from .. import Extra
 
 if TYPE_CHECKING:
     from ...engine.config import TrainerConfig
-    from ...engine.data import Plan
+    from ...engine.data import Data, Plan
     from ...engine.ddp import DDP
     from ...engine.step import TrainStep
 
@@ -25,10 +25,22 @@ class Main(Extra):
                     "tell the others. Set trainer.accumulate to a number."
                 )
 
+    def check_data(self, data: "Data") -> None:
+        from ...engine.data import further_training_splits
+        from ...loading.streams import StreamSplit
+
+        trained = [data.splits["train"], *further_training_splits(data).values()]
+        if any(isinstance(split, StreamSplit) for split in trained):
+            raise Refused(
+                "trainer.accumulate=auto may have to read a batch again, and a stream cannot go "
+                "back. Set it to a number."
+            )
+
     def strategy(self, trainer: "TrainerConfig", plan: "Plan") -> "DDP":
         from .strategy import SummingAfterwards
 
-        return SummingAfterwards(trainer, plan)
+        further = self.config["data"].get("batch_sizes") or {}
+        return SummingAfterwards(trainer, plan, min([plan.batch_size, *further.values()]))
 
     def step(self) -> "type[TrainStep]":
         from .step import RepeatingStep

@@ -57,8 +57,8 @@ class RepeatingStep(TrainStep):
         strategy.cut_in(2 * pieces)
         if strategy.plan.accumulate == pieces:
             raise RunFailed(
-                f"Step {step + 1} runs out of memory, even with one sample in each piece. "
-                "Use a smaller model, smaller samples, or a GPU with more memory."
+                f"Step {step + 1} runs out of memory, even in {pieces} pieces, the most that the "
+                "batch size allows. Use a smaller model, smaller samples, or a larger GPU."
             )
         say(
             f"Step {step + 1} ran out of memory. From now on, each rank cuts its batch in "

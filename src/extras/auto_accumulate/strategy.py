@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...engine.data import Batch
+from ...engine.config import TrainerConfig
+from ...engine.data import Batch, Plan
 from ...engine.ddp import DDP, DDPLoss, MakeTask
 from ...engine.loss_module import ParallelLoss
 from ...engine.phases import TrainedPhase
@@ -20,6 +21,10 @@ from . import roll_call
 
 
 class SummingAfterwards(DDP):
+    def __init__(self, trainer: TrainerConfig, plan: Plan, smallest_batch: int) -> None:
+        super().__init__(trainer, plan)
+        self.most_pieces = max(1, smallest_batch // plan.world_size)  # each needs every set
+
     def build_task(self, make: MakeTask, saved: Mapping[str, Any] | None) -> Task:
         if saved and saved.get("pieces", 1) > self.plan.world_size:
             # On another number of ranks, a piece is no larger than it was.
@@ -27,9 +32,8 @@ class SummingAfterwards(DDP):
         return super().build_task(make, saved)
 
     def cut_in(self, pieces: int) -> None:
-        """On each rank, and at most one for each sample."""
-        most = max(1, self.plan.batch_size // self.plan.world_size)
-        self.plan = replace(self.plan, accumulate=min(pieces, most))
+        """On each rank."""
+        self.plan = replace(self.plan, accumulate=min(pieces, self.most_pieces))
         self.to_allow_gather = "trainer.accumulate=1"
 
     def set_up(self, task: Task) -> None:

@@ -84,7 +84,7 @@ def test_a_resume_keeps_the_choice_though_the_batch_would_fit_again(inject):
 
 def test_if_one_sample_does_not_fit_the_run_fails_and_says_so(inject):
     inject(room=0)
-    with pytest.raises(RunFailed, match="even with one sample in each piece"):
+    with pytest.raises(RunFailed, match="even in 16 pieces"):
         fit_tiny("run", *tight(AUTO, "model.plain=true"))
 
 
@@ -98,6 +98,18 @@ def test_another_error_is_not_taken_for_a_lack_of_memory(inject):
 def test_it_is_refused_where_a_rank_could_not_tell_the_others():
     with pytest.raises(Refused, match="cannot tell the others"):
         fit_tiny("run", AUTO, "trainer.strategy=fsdp")
+
+
+def test_a_stream_is_refused():
+    with pytest.raises(Refused, match="cannot go back"):
+        fit_tiny("run", AUTO, "data.train._target_=tests.kit.Stream", "~data.train.noisy")
+
+
+def test_every_piece_keeps_a_sample_of_each_training_set(inject):
+    inject(room=5)
+    own = [AUTO, f"model._target_={curve.path(tight_net)}", "++data.batch_sizes.unlabelled=3"]
+    run = cookbook.run([*cookbook.METHODS["fixmatch"][0], *own])
+    assert run.history[-1]["train/accumulate"] == 3
 
 
 def tight_net(**options):
