@@ -101,8 +101,9 @@ def test_it_is_refused_where_a_rank_could_not_tell_the_others():
 
 
 def test_a_stream_is_refused():
+    stream = ["data.train._target_=tests.kit.Stream", "~data.train.noisy"]
     with pytest.raises(Refused, match="cannot go back"):
-        fit_tiny("run", AUTO, "data.train._target_=tests.kit.Stream", "~data.train.noisy")
+        fit_tiny("run", AUTO, *stream, "data.sharded=false")
 
 
 def test_every_piece_keeps_a_sample_of_each_training_set(inject):
