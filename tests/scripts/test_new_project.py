@@ -10,6 +10,7 @@ from instep import extras
 from scripts.leaving_out import DELETED, EXAMPLES, PARTS, without_passages
 from tests import ROOT
 from tests.helpers import needs, scores_on, summary
+from tests.project.test_versions import PROJECT
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +80,7 @@ def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, 
     assert sorted(path.name for path in Path("site").glob("*/")) == [
         "bin",
         "my_lab",
-        "my_lab-1.0.0.dist-info",
+        f"my_lab-{PROJECT['version']}.dist-info",
     ]
     Path("empty/mine/model").mkdir(parents=True)
     Path("empty/mine/model/own.yaml").write_text("_target_: own_model.Own\n")

@@ -49,7 +49,8 @@ def environment(one: Stored, other: Stored) -> list[str]:
         for launch in run.launches:
             own = launch["versions"] | {key: launch.get(key, "not recorded") for key in OF_A_LAUNCH}
             if all("requirements" in each for each in (*one.launches, *other.launches)):
-                own |= dict(re.split("==| @ ", line, maxsplit=1) for line in launch["requirements"])
+                packages = (re.split("==| @ ", line, maxsplit=1) for line in launch["requirements"])
+                own = dict(packages) | own
             for key, value in own.items():
                 found.setdefault(key, {})[str(value)] = None
         return {key: ", then ".join(values) for key, values in found.items()}
