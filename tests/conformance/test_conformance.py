@@ -58,9 +58,10 @@ def calls(names=CASES):
     return listed
 
 
-@pytest.fixture(
-    params=[pytest.param(n, marks=pytest.mark.xdist_group(f"table-{n}")) for n in (1, 3)]
-)
+ALONE = pytest.param(1, marks=[pytest.mark.xdist_group("table-1"), pytest.mark.lengthy])
+
+
+@pytest.fixture(params=[ALONE, pytest.param(3, marks=pytest.mark.xdist_group("table-3"))])
 def runs(on_ranks, request):
     return on_ranks("conformance", request.param, calls())
 

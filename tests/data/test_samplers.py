@@ -82,7 +82,7 @@ SHUFFLING = {"p_by_k": P_BY_K, "curriculum": CURRICULUM, "random": RANDOM, "weig
 SHUFFLING["dice"] = f"+data.batch_sampler._target_={path(SharesItsDice)}"
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.lengthy)])
 def test_ranks_share_a_samplers_batches(on_ranks, ranks):
     calls = {name: numbered(sampler) for name, sampler in SHUFFLING.items()}
     calls |= {name: settings(name, LISTED) for name in ("Plain", "SAM", "Adversarial", "WarmsUp")}

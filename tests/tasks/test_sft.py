@@ -175,6 +175,7 @@ def test_a_base_model_that_has_changed_is_refused(model):
 
 @pytest.mark.thorough
 @needs("frozen_weights")
+@pytest.mark.lengthy
 def test_distilgpt2_loads_by_name_and_its_checkpoint_is_small(model):
     from huggingface_hub import model_info
 

@@ -135,7 +135,7 @@ def test_a_resumed_run_exports_the_same(kind):
         tune(kind, "trainer.max_steps=8")
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_gemma_3_trains_and_is_exported_on_two_ranks_and_under_fsdp(on_ranks, once):
     def fill(home):
         language.make_base(home / "base", "Gemma3")

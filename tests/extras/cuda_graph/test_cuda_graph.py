@@ -184,12 +184,15 @@ def train(folder, *overrides):
     return fit(load_config([*BASE, "trainer.gpus=1", f"run_dir={folder}", *overrides], CONF))
 
 
+SLOWEST = ["ResNet", "fp32", "fp16 and SGD", "shakespeare", "a callback", "plateau"]
+
+
 def lengthy_if_made_up(names, slowest):
     marks = [pytest.mark.lengthy] * (GPU == "spare")
     return [pytest.param(name, marks=marks * (name in slowest)) for name in names]
 
 
-@pytest.mark.parametrize("work", lengthy_if_made_up(WORK, ["ResNet", "fp32", "fp16 and SGD"]))
+@pytest.mark.parametrize("work", lengthy_if_made_up(WORK, SLOWEST))
 def test_the_graph_gives_the_bits_of_the_eager_step(work, capsys):
     train("graph", *WORK[work])
     shown = capsys.readouterr().out

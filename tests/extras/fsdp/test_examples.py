@@ -8,7 +8,7 @@ from instep import load_run
 from tests import ROOT, curve
 from tests.helpers import assert_same_run, checkpoint, experiments, needs, summary, usable
 
-pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("fsdp-examples")]
+pytestmark = [pytest.mark.lengthy, pytest.mark.xdist_group("fsdp-examples")]
 
 SHORT = ["trainer.max_steps=4", "trainer.val_every=2", "trainer.eval_samples=12", "logger=none"]
 SHORT += ["trainer.device=cpu", "data.batch_size=7", "data.eval_batch_size=4"]

@@ -8,7 +8,7 @@ from tests.cookbook import METHODS, assert_as_plain, plain_loop, run, settings
 from tests.curve import error_of, path, weights
 from tests.helpers import largest_gap
 
-pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("sharded-methods")]
+pytestmark = [pytest.mark.lengthy, pytest.mark.xdist_group("sharded-methods")]
 
 
 class NeedsAClosure(torch.optim.SGD):

@@ -7,7 +7,7 @@ from tests.curve import error_of
 from tests.data.test_samplers import LISTED
 from tests.helpers import assert_same_run
 
-pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("sliced-methods")]
+pytestmark = [pytest.mark.lengthy, pytest.mark.xdist_group("sliced-methods")]
 PLAIN = {name: listed for name, (listed, _) in METHODS.items()}
 NOISY = {
     f"{name}-noisy": [*PLAIN[name], "+model.dropout=0.3"]

@@ -95,7 +95,7 @@ def test_a_kill_changes_no_decision_and_a_setting_that_diverges_is_out(start, un
     assert_same_run("sweep/optimizer.lr-0.02", unbroken(1))
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_no_choice_is_made_before_every_trial_has_its_score(start):
     words = [*HALVING, "optimizer.lr=1e-5,0.02", "halving.first_step=10"]
     assert "not yet at step 10" in start(*words, "trainer.max_time=0.001s").ends().output
@@ -113,7 +113,7 @@ def test_no_choice_is_made_before_every_trial_has_its_score(start):
     assert load_run("sweep/optimizer.lr-1e-05").history == load_run("before").history
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_optunas_trials_run_side_by_side_and_are_pruned(start):
     search = [
         "sweep=optuna",

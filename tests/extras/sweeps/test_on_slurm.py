@@ -60,10 +60,8 @@ def test_an_array_is_throttled_and_halving_submits_one_round_at_a_time(start, in
     assert_same_run("sweep/optimizer.lr-0.02", unbroken(1))
 
 
-@pytest.mark.parametrize(
-    "event", ["time limit", pytest.param("preemption", marks=pytest.mark.lengthy)]
-)
-@pytest.mark.thorough
+@pytest.mark.lengthy
+@pytest.mark.parametrize("event", ["time limit", "preemption"])
 def test_one_job_runs_trials_on_all_of_its_nodes_and_requeues(inject, unbroken, event):
     notes = inject(**DAWDLE)
     sweep = ["-m", "seed=0,1,2", f"task._target_={Telling.__module__}.Telling", "run_dir=sweep"]

@@ -114,6 +114,7 @@ def test_a_stored_config_or_archive_cannot_slip_code_in(start, train):
     assert "outside its folder" in start(*REPRODUCE, "--trust").ends(2).output
 
 
+@pytest.mark.lengthy
 def test_a_pruned_trial_of_the_bundled_sample_is_reproduced_with_its_threads(start, train):
     words = ["sweep=halving", "halving.first_step=5", "optimizer.lr=1e-6,1e-3", "model=mlp"]
     words += ["trainer.max_steps=8", "trainer.device=cpu", "logger=none", "run_dir=sweep"]

@@ -100,7 +100,7 @@ def test_a_crash_costs_one_trial_and_the_others_may_have_several_ranks(start, un
         assert_same_run(f"sweep/task.trouble-none_trainer.gpus-{ranks}", unbroken(ranks))
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_trials_share_the_cores_and_one_that_has_begun_keeps_its_threads(start):
     cores = this_machine().cores
     settings = [f"task._target_={__name__}.Telling", "++launcher.rehearse=false"]
@@ -117,7 +117,7 @@ def test_trials_share_the_cores_and_one_that_has_begun_keeps_its_threads(start):
     assert done.output.count("the same warning in each trial") == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_a_terminal_shows_one_live_table(start):
     ours, theirs = os.openpty()
     on_terminal = ["sh", "-c", f'exec "$@" > {os.ttyname(theirs)}', "sh"]

@@ -75,7 +75,7 @@ def test_every_combination_gets_its_ranks_folder_and_wandb_run(start, unbroken):
     assert Image.open("compare.png").width > 500
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_a_failed_trial_ctrl_c_and_the_same_command_again(start, unbroken):
     words = [
         *TRAIN,

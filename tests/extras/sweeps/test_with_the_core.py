@@ -70,6 +70,7 @@ def test_a_sweep_keeps_its_code_once_and_all_trials_run_that(start):
         assert json.loads(record.read_text())["launches"][0]["code"] == f"../{archive.name}"
 
 
+@pytest.mark.lengthy
 def test_a_sweep_goes_on_with_a_new_worker_if_its_worker_is_killed(tiny, unbroken):
     sweep = tiny("-m", "seed=1,0", fault={"what": "dawdle", "step": 15})
     sweep.wait_for_note("dawdling")

@@ -122,7 +122,7 @@ def test_slurm_itself_warns_of_a_real_time_limit(inject, unbroken):
     assert_same_run("run", unbroken(2))
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_a_requeued_job_runs_the_code_of_its_first_start(inject):
     notes = inject(**DAWDLE)
     Path("edited").touch()  # so the task does not fail
@@ -138,7 +138,7 @@ def test_a_requeued_job_runs_the_code_of_its_first_start(inject):
     assert list(Path().glob(".slurm-*")) == []
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_a_submitted_job_gets_its_secrets_and_its_folder_holds_none(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", secrets.EXPORTED)
     script = Path("slurm/multinode.sh")
