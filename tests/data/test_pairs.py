@@ -1,6 +1,7 @@
 """`data=pairs`: what a file says is what the model reads, and what it is taught."""
 
 import csv
+import io
 import json
 import random
 from collections import Counter
@@ -224,6 +225,7 @@ def test_a_turn_of_weight_zero_is_read_and_not_taught():
 
 
 def test_tools_and_their_calls_are_the_same_in_every_kind_of_file():
+    import pyarrow.json
     import pyarrow.parquet
 
     def row(*calls):
@@ -234,7 +236,8 @@ def test_tools_and_their_calls_are_the_same_in_every_kind_of_file():
     expected = texts_of(rows)
     assert expected[0][0].startswith(f"<|turn|>tools {json.dumps([ATLAS])}")
     assert expected[1][1] == '[clock {"zone": 5}]<|over|>Lima<|over|>'
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    as_lines = io.BytesIO("\n".join(map(json.dumps, rows)).encode())  # keeps the keys' order
+    pyarrow.parquet.write_table(pyarrow.json.read_json(as_lines), "rows.parquet")
     assert texts_of("rows.parquet") == expected
 
     of_openai = row({"id": "1", "function": {"name": "clock", "arguments": '{"zone": 5}'}})

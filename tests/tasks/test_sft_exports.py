@@ -50,6 +50,7 @@ def opened(folder):
 def plain_scores(folder, rows):
     """One row at a time, from the file's own text: the loss, bits per byte, and greedy answers."""
     (model, tokenizer), total, tokens, size, written = opened(folder), 0.0, 0, 0, []
+    model.config.output_router_logits = False  # an early transformers 5 cannot generate with them
     for row in rows:
         if turns := row.get("messages"):
             prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True).input_ids
