@@ -39,7 +39,7 @@ class TrainedPhase:
         self.prefix = prefix
         self.optimizer = optimizers.build(phase.optimizer, list(phase.parameters), task)
         self.optimizer_state = OptimizerState(self.optimizer, task)
-        self.has_torchs_zero_grad = type(self.optimizer).__module__.startswith("torch.optim")
+        self.has_torchs_zero_grad = optimizers.is_of_torch(self.optimizer)
         self.rate = LearningRate(self.optimizer, phase.schedule, total, device)
         self.dtype = precision.dtype(trainer, device)
         # fp16 multiplies the loss by a large number, so that small gradients do not become zero.

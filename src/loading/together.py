@@ -33,7 +33,7 @@ class Together(Split):
                     seed = seeding.derive(plan.seed, name)
                     own = replace(plan, batch_size=self.batch_sizes[name], seed=seed)
                 sources[name] = split.train_batches(own, start)
-                sizes[name] = [share.stop - share.start for share in own.shares()]
+                sizes[name] = own.sizes()
                 stack.callback(getattr(sources[name], "close", lambda: None))  # ends its workers
             while True:
                 pieces = [map(sized, next(each), sizes[name]) for name, each in sources.items()]

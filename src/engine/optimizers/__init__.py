@@ -119,10 +119,11 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 def may_draw(optimizer: Optimizer) -> bool:
     """Whether its step may use random numbers. torch's own do not, unless they have hooks."""
-    return any(
-        not type(part).__module__.startswith("torch.optim") or torch_private.has_step_hooks(part)
-        for part in parts(optimizer)
-    )
+    return any(not is_of_torch(p) or torch_private.has_step_hooks(p) for p in parts(optimizer))
+
+
+def is_of_torch(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
 
 
 def _has_modes(optimizer: Optimizer) -> bool:
