@@ -10,6 +10,7 @@ from .heartbeat import Status
 def hang_report(statuses: list[Status], headline: str, frozen_after: float) -> RunFailed:
     ranks = range(len(statuses))
     frozen = [rank for rank in ranks if statuses[rank]["silence"] >= frozen_after]
+    statuses = _brought_up_to_date(statuses, frozen)
     slow = [rank for rank in ranks if statuses[rank]["slow_work"]]
     least = min(map(_progress, statuses))
     late = frozen or slow or [rank for rank in ranks if _progress(statuses[rank]) == least]
@@ -18,16 +19,13 @@ def hang_report(statuses: list[Status], headline: str, frozen_after: float) -> R
     lines = [headline]
     for rank in late[:3]:
         status = statuses[rank]
-        step = status["step"]
-        if rank in frozen:  # its last status is older than the stall
-            step = min(statuses[other]["step"] for other in waiting)
         verb = (
             "did not arrive"
             if waiting
             else "is stuck" + ", like every other rank," * (len(late) > 1)
         )
         work = status["setting_up"] or status["slow_work"]
-        when = f"while {work}" if work else f"at step {step}"
+        when = f"while {work}" if work else f"at step {status['step']}"
         stack = _dumped_stack(status) if rank in frozen else status.get("frames")
         where = f" Its stack:\n{stack}" if stack else " It is frozen, and gives no stack."
         lines.append(f"Rank {rank} on {status['host']} {verb} {when}.{where}".rstrip())
@@ -50,6 +48,21 @@ NETWORK_ADVICE = (
     "`ip addr` lists them. For NCCL, NCCL_DEBUG=INFO says more, and NCCL_P2P_DISABLE=1 or "
     "NCCL_IB_DISABLE=1 may help."
 )
+
+
+def _brought_up_to_date(statuses: list[Status], frozen: list[int]) -> list[Status]:
+    """A rank may take many steps after its last heartbeat. It froze where the others wait."""
+    living = (status for rank, status in enumerate(statuses) if rank not in frozen)
+    now = min(living, key=lambda status: status["step"])
+    statuses = list(statuses)
+    for rank in frozen:
+        last = statuses[rank]
+        statuses[rank] = last | {
+            "step": now["step"],
+            "setting_up": now["setting_up"],
+            "slow_work": last["slow_work"] if last["step"] == now["step"] else "",
+        }
+    return statuses
 
 
 def _progress(status: Status) -> tuple[int, ...]:

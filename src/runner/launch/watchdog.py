@@ -55,7 +55,7 @@ class Watchdog:
         self.timeout, self.conclude, self.launchers_signal = timeout, conclude, launchers_signal
         self.ends_a_hang = world_size > 1 or ends_a_lone_hang
         self.heartbeat = Heartbeat(store, rank, world_size, timeout)
-        self.frozen: set[int] = set()
+        self.frozen: set[int] = set()  # ranks whose last heartbeat is old, and out of date
         self.beats_since_stop = 0
         self.noticed: tuple = ()  # the position at which this rank has said that it is slow
         self.done, self.failure_lock = threading.Event(), threading.Lock()
@@ -145,7 +145,7 @@ class Watchdog:
             return None
         statuses, limit = self.heartbeat.read_all(), self.timeout
         self.frozen = {rank for rank, each in enumerate(statuses) if each["silence"] > limit / 2}
-        if any(status["setting_up"] for status in statuses):
+        if any(each["setting_up"] for rank, each in enumerate(statuses) if rank not in self.frozen):
             limit = max(limit, SHORTEST_WAIT)
         if all(_stall(status, counts_slow_work=False) >= limit for status in statuses):
             return self._report(

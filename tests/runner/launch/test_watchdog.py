@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from instep.runner.launch.heartbeat import Heartbeat
 from tests import kit
 from tests.helpers import summary
 
@@ -58,6 +59,38 @@ def test_a_stuck_rank_is_named_with_its_stack(tiny, what, rank, stack):
     )
     assert late == [(str(rank), socket.gethostname(), "13")], run.output
     assert stack in run.output and "did not arrive" in summary("run")["reason"]
+
+
+class LastHeardAtSetUp(kit.Scripted):
+    """On a quick machine, many steps fit between a rank's last heartbeat and its freeze."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        if kit.rank() == 1:
+            post, in_ddp, silent = Heartbeat.post, threading.Event(), threading.Event()
+
+            def post_until_set_up(heartbeat):
+                is_last = in_ddp.is_set()
+                post(heartbeat)
+                if is_last:
+                    silent.set()
+                    kit.sleep_for_ever()
+
+            def wait_for_silence(_gradient):
+                in_ddp.set()
+                silent.wait()
+
+            Heartbeat.post = post_until_set_up
+            model[0].weight.register_hook(wait_for_silence)
+
+
+@pytest.mark.thorough
+def test_a_frozen_ranks_last_heartbeat_is_not_taken_for_the_present(tiny):
+    task = f"task._target_={__name__}.LastHeardAtSetUp"
+    fault = {"what": "freeze", "rank": 1, "step": 3}
+    output = tiny("trainer.gpus=2", "trainer.timeout=2s", task, fault=fault).ends(1).output
+    assert "longer than trainer.timeout (2s)" in output and "NCCL" not in output
+    assert re.findall(r"Rank (\d) on \S+ did not arrive at step 3", output) == ["1"]
 
 
 @pytest.mark.thorough
