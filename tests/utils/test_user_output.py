@@ -2,10 +2,12 @@
 
 import inspect
 import logging
+import os
 import sys
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from instep import evaluate
 from tests import curve, kit
@@ -49,6 +51,29 @@ def test_every_ranks_lines_reach_the_terminal_and_the_log_once(start):
         assert f"{origin}100% WANDB_API_KEY=REDACTED" in lines
     assert lines.count("scored") == 2 and len([line for line in lines if "Finished" in line]) == 1
     assert "too detailed" not in shown and not any("halfway" in line for line in lines)
+
+
+class TakesTurns(Regress):
+    def __init__(self, model):
+        super().__init__(model)
+        for piece in ("rank", f" {kit.rank()}", " has WANDB_API_KEY=", KEY, "\n"):
+            sys.stdout.write(piece)
+            dist.barrier()
+        print(f"[{kit.rank()} asks]", end="", flush=True)
+        dist.barrier()
+        assert f"[{kit.rank()} asks]" in Path(os.environ["NOTES"], "output").read_text()
+
+    def score(self, rows):
+        print("[no end]", end="", file=sys.stderr)
+        return {}
+
+
+def test_the_pieces_of_a_line_reach_the_terminal_together(start):
+    words = command("trainer.gpus=2", "trainer.val_every=8", task=TakesTurns)
+    shown = start(*words, env={"PYTHONUNBUFFERED": "1"}, cold=True).ends().output
+    for rank in range(2):
+        assert f"rank {rank} has WANDB_API_KEY=REDACTED\n" in shown
+    assert shown.count("[no end]") == 1
 
 
 def test_a_callers_own_logging_is_used_and_left_as_it_was(capsys):

@@ -17,7 +17,8 @@ class Tee:
     """Stands in for sys.stdout or sys.stderr, and copies each whole line to the log."""
 
     def __init__(self, stream: TextIO) -> None:
-        self.without_log, self.unfinished = stream, ""
+        self.without_log = stream
+        self.unshown = self.unfinished = ""  # what has yet to go to the terminal, and to the log
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.without_log, name)
@@ -27,10 +28,10 @@ class Tee:
         # A progress bar redraws its line after each \r. Only its last form is worth keeping.
         self.unfinished = unfinished[unfinished.rfind("\r", 0, -1) + 1 :]
         if console.bar is None:
-            with suppress(OSError):  # a closed terminal must not cost the run
-                self.without_log.write(redact(text))
-                if lines:
-                    self.without_log.flush()
+            # `print` writes piece by piece, and the pieces of several ranks would mix.
+            self.unshown += text
+            if "\n" in text or "\r" in text:
+                self.flush()
         for line in lines:
             line = line.rstrip("\r").rpartition("\r")[2]
             if console.bar is not None:  # the line goes above our own bar
@@ -40,6 +41,12 @@ class Tee:
 
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
+
+    def flush(self) -> None:
+        text, self.unshown = self.unshown, ""
+        with suppress(OSError, UnicodeError):  # no trouble with the terminal may cost the run
+            self.without_log.write(redact(text))
+            self.without_log.flush()
 
 
 class _Handler(logging.Handler):
@@ -72,6 +79,7 @@ def captured() -> Iterator[None]:
             tee = Tee(getattr(sys, name))
             setattr(sys, name, tee)
             undo.callback(setattr, sys, name, tee.without_log)
+            undo.callback(tee.flush)
             # Handlers that were made before, as by `basicConfig`, hold on to the old stream.
             for handler in (handler for logger in (root, *named) for handler in logger.handlers):
                 old = vars(handler).get("stream")
