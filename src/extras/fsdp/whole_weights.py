@@ -7,7 +7,6 @@ off, and each rank gets the whole weights. If they do not fit, it gets each one 
 
 import ctypes
 import math
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,7 +76,7 @@ def room(device: torch.device) -> float:
         cached = gpu.memory_reserved(device) - gpu.memory_allocated(device)
         return 0.8 * (gpu.mem_get_info(device)[0] + cached)
     neighbours = distributed.hosts().count(socket.gethostname())
-    return 0.3 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / neighbours
+    return 0.5 * host.free_memory() / neighbours
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from instep import Plan, Refused, Task, fit, load_config, load_run
 from instep.extras.fsdp import blocks
 from instep.runner.build import rehearse
 from instep.runner.config import resolve
-from instep.utils import seeding
+from instep.utils import host, seeding
 from tests import curve, kit
 from tests.conformance import test_conformance as conformance
 from tests.extras.fsdp import sharded
@@ -223,6 +223,11 @@ def test_a_rank_that_starts_to_skip_a_block_later_is_named_at_once(tiny):
     output = tiny(*words[1:], "trainer.gpus=2").ends(1).output
     assert output.count("In step 4, the loss skips modules on some ranks only") == 1
     assert "Rank 1 needs the weights of model.blocks.2" in output
+
+
+def test_on_a_cpu_the_whole_weights_must_fit_within_the_jobs_limit(monkeypatch):
+    monkeypatch.setattr(host, "free_memory", lambda: 1000)
+    assert 0 < sharded.REAL_ROOM(torch.device("cpu")) < 1000
 
 
 def test_a_change_to_weights_that_do_not_fit_is_named(tiny):
