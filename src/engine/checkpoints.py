@@ -24,6 +24,8 @@ from .state import State
 from .task import Task
 
 POLL_SECONDS = 0.1
+WRITE_SECONDS = 60  # that a rank with an error gives rank 0's write. Rank 0 may be dead
+WRITES = "writes in the background"  # a counter
 VISIBLE_SECONDS = 90  # NFS may remember an old name for a minute
 # Every rank calls it with a checkpoint's content and the task. It may put a part somewhere else,
 # and returns what is left for the file.
@@ -99,11 +101,16 @@ class Checkpoints:
 
     @contextmanager
     def leaving_no_thread(self) -> Iterator[None]:
-        """Goes around the loop. If that fails, the write goes on while this process lives."""
+        """Goes around the loop. An error there ends all ranks, so it first waits for the write."""
         try:
             yield
         finally:
             with activity.slow("saving a checkpoint"):
+                deadline = time.monotonic() + WRITE_SECONDS
+                while self.unfinished and distributed.counter(WRITES):
+                    if signals.stop.is_insisting or time.monotonic() > deadline:
+                        break
+                    time.sleep(POLL_SECONDS)
                 while self.background and wait([self.background], POLL_SECONDS).not_done:
                     self.copy.is_dropped = signals.stop.is_insisting
             self.copy = Copy()  # frees its memory for the test and the export
@@ -132,8 +139,10 @@ class Checkpoints:
         if not is_copied:
             self._write(partial(checkpoint_file.write, checkpoint=content), state)
             return True
+        distributed.counter(WRITES, add=1)
         thread = ThreadPoolExecutor(1)
         self.background = thread.submit(self._write, self.copy.to_file, state)
+        thread.submit(distributed.counter, WRITES, add=-1)  # after the write, however that ends
         thread.shutdown(wait=False)
         return False
 

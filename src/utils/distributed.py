@@ -128,10 +128,15 @@ def all_come_within(seconds: float) -> bool:
     _about_to_wait()
     groups.meetings += 1
     key, deadline = f"meeting/{groups.meetings}", time.monotonic() + seconds
-    groups.store.add(key, 1)
-    while groups.store.add(key, 0) < world_size() and time.monotonic() < deadline:
+    counter(key, add=1)
+    while counter(key) < world_size() and time.monotonic() < deadline:
         time.sleep(0.01)
-    return groups.store.add(key, 0) == world_size()
+    return counter(key) == world_size()
+
+
+def counter(name: str, add: int = 0) -> int:
+    """A number that all ranks share. Any thread may read it or add to it, with no collective."""
+    return groups.store.add(name, add) if connected() else 0
 
 
 def all_equal(value: Any) -> bool:

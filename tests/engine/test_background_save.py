@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from instep import Callback, RunFailed
+from instep.runner.launch.local import LINGER_SECONDS
 from instep.utils import checkpoint_copy, checkpoint_file, host, signals
 from tests import curve, kit
 from tests.helpers import assert_same_bits, assert_same_run, checkpoint, fit_tiny, summary, wait_for
@@ -94,6 +95,29 @@ def test_a_stop_or_an_error_waits_for_the_file(disk, ending):
     AT_STEP.clear()
     train("run"), train("unbroken")
     assert_same_run("run", "unbroken")
+
+
+class OnASlowDisk(Large):
+    """The first write goes on only when the fault is older than a failed run's last seconds."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        to_file = checkpoint_copy.Copy.to_file
+
+        def late(copy, path):
+            (fault,) = wait_for(lambda: list(Path(os.environ["NOTES"]).glob("fault.*")))
+            wait_for(lambda: time.time() > fault.stat().st_mtime + LINGER_SECONDS)
+            to_file(copy, path)
+
+        checkpoint_copy.Copy.to_file = late
+
+
+@pytest.mark.thorough
+def test_an_error_on_another_rank_waits_for_the_file_too(tiny):
+    words = [f"task._target_={curve.path(OnASlowDisk)}", *SETTINGS, "trainer.gpus=2"]
+    output = tiny(*words, fault={"what": "raise", "step": 8, "rank": 1}).ends(1).output
+    assert "Rank 1 on" in output and "the task's own mistake" in output
+    assert checkpoint("run")["step"] == 7
 
 
 def test_a_second_ctrl_c_does_not_wait_for_it(disk):
