@@ -50,6 +50,11 @@ def copy_of(batch: Batch) -> Batch:
     return tree_map(lambda _, part: part.clone() if isinstance(part, torch.Tensor) else part, batch)
 
 
+def close(batches: Iterator[Any]) -> None:
+    """Ends the loader's workers, if `batches` has any."""
+    getattr(batches, "close", lambda: None)()
+
+
 def size_of(batch: Batch, asked_for: int) -> int:
     return sum(batch.kept) if isinstance(batch, Incomplete) else asked_for
 

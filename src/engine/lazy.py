@@ -4,7 +4,7 @@ from typing import Any
 
 from ..utils import distributed, seeding
 from . import weights
-from .data import NoSamples, Plan, Split, what_is_left
+from .data import NoSamples, Plan, Split, close, what_is_left
 from .task import Task
 
 TRIES = 10  # batches
@@ -23,7 +23,7 @@ def initialise(task: Task, train: Split, plan: Plan) -> dict[str, Any]:
                 (phase.loss or task.loss)(batch)
         if not weights.lazy(task):
             break
-    getattr(batches, "close", lambda: None)()  # ends the loader's worker
+    close(batches)
 
     names -= set(weights.lazy(task))
     tensors: dict[str, Any] = dict(task.named_parameters(remove_duplicate=False))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from ..engine.data import Batch, Incomplete, NoSamples, Plan, Split
+from ..engine.data import Batch, Incomplete, NoSamples, Plan, Split, close
 from ..utils import seeding
 from ..utils.errors import RunFailed
 from .sampling import sized
@@ -34,7 +34,7 @@ class Together(Split):
                     own = replace(plan, batch_size=self.batch_sizes[name], seed=seed)
                 sources[name] = split.train_batches(own, start)
                 sizes[name] = own.sizes()
-                stack.callback(getattr(sources[name], "close", lambda: None))  # ends its workers
+                stack.callback(close, sources[name])
             while True:
                 pieces = [map(sized, next(each), sizes[name]) for name, each in sources.items()]
                 yield [_joined(dict(zip(sources, each))) for each in zip(*pieces)]  # noqa: B905

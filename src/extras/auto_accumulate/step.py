@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ...engine.data import Batch, Split, copy_of, size_of, what_is_left
+from ...engine.data import Batch, Split, close, copy_of, size_of, what_is_left
 from ...engine.phases import TrainedPhase
 from ...engine.step import TrainStep
 from ...utils import distributed, seeding
@@ -25,10 +25,7 @@ class RepeatingStep(TrainStep):
             while True:
                 yield next(self.source)  # which `_cut_finer` replaces
         finally:
-            self._close_source()
-
-    def _close_source(self) -> None:
-        getattr(self.source, "close", lambda: None)()  # ends the loader's workers
+            close(self.source)
 
     def run(self, batches: list[Batch]) -> list[Metrics]:
         self.pieces = batches
@@ -66,7 +63,7 @@ class RepeatingStep(TrainStep):
         )
         self.learner.plan, self.full_sizes = strategy.plan, strategy.plan.sizes()
         distributed.groups.to_allow_gather = strategy.to_allow_gather
-        self._close_source()
+        close(self.source)
         self.source = super().batches(self.split, step)
         batches = next(self.source)
         self.learner.take_note_of(batches)

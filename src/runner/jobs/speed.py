@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...engine import precision
-from ...engine.data import Batch
+from ...engine.data import Batch, close
 from ...engine.state import State
 from ...engine.step import TrainStep
 from ...utils import activity, devices, distributed, host, signals
@@ -130,4 +130,4 @@ def observed(
             yield batch
             speedometer.after_step(state.step)
     finally:
-        getattr(batches, "close", lambda: None)()  # ends the loader's workers
+        close(batches)
