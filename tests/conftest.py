@@ -26,6 +26,10 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 
+def pytest_collection():
+    gc.disable()  # it would search the libraries' objects again after each import
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"start", "on_ranks", "unbroken", "once"} & set(item.fixturenames):
@@ -35,6 +39,7 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU, or `make test-device`"))
     gc.freeze()  # all is imported, and need not be searched for garbage again
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -245,3 +245,11 @@ def usable(*overrides):
         return key.extra if key else extras.OPTIONS.get(override)
 
     return [each for each in overrides if extra_of(each) in (None, *extras.present())]
+
+
+def narrow_if_made_up(config):
+    """The made-up GPU computes bf16 on the CPU, which is slow. A real one gets the whole model."""
+    narrow = {"CNN": {"width": 4, "hidden": 16}, "GPT": {"width": 16, "layers": 1}}
+    if GPU == "spare":
+        config.model.update(narrow.get(config.model._target_.rpartition(".")[2], {}))
+    return config

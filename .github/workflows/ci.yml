@@ -22,6 +22,17 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: .ci/run
 
+  lengthy:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: .ci/run test-lengthy
+      - run: make test-device ARGS=-mgpu
+
   macos:
     runs-on: macos-latest
     timeout-minutes: 60

@@ -20,6 +20,7 @@ from tests.helpers import (
     can_use,
     experiments,
     largest_gap,
+    narrow_if_made_up,
     scores_on,
 )
 
@@ -49,7 +50,8 @@ SHIPPED = {k: v for k, v in (SHIPPED | experiments(EXAMPLES)).items() if can_use
 
 
 def train(folder, *overrides):
-    return fit(load_config([*BASE, *ON_GPU, f"run_dir={folder}", *overrides], CONF))
+    config = load_config([*BASE, *ON_GPU, f"run_dir={folder}", *overrides], CONF)
+    return fit(narrow_if_made_up(config))
 
 
 @pytest.mark.skipif(GPU != "spare", reason="it is about the made-up device")

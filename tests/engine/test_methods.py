@@ -38,7 +38,7 @@ def on(on_ranks, ranks):
     return on_ranks("methods", ranks, calls)
 
 
-RANKS = [pytest.param(1, marks=pytest.mark.lengthy), 2, pytest.param(3, marks=thorough)]
+RANKS = [pytest.param(1, marks=pytest.mark.lengthy), 2, pytest.param(3, marks=pytest.mark.lengthy)]
 
 
 @pytest.mark.xdist_group("methods")

@@ -51,7 +51,7 @@ def test_a_fork_passes_ruff_under_a_short_and_a_long_name(name):
     run("ruff", "format", "--check", ".", cwd="fork")
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_a_fork_is_renamed_passes_tests_and_installs_beside_the_template(start, tmp_path):
     run(sys.executable, ROOT / SCRIPT, "my_lab", "fork", "--minimal")
     assert run("git", "status", "--short", cwd="fork") == ""

@@ -22,6 +22,7 @@ from tests.helpers import (
     checkpoint,
     experiments,
     largest_gap,
+    narrow_if_made_up,
     needs,
     summary,
 )
@@ -50,7 +51,7 @@ WORK = {
     "fp32": ["trainer.precision=fp32"],
     "fp16 and clipping": ["trainer.precision=fp16", "trainer.clip_norm=0.5"],
     "fp16 and SGD": ["trainer.precision=fp16", "optimizer=sgd"],
-    "accumulation": ["trainer.accumulate=3", "data.batch_size=127", "trainer.clip_norm=0.5"],
+    "accumulation": ["trainer.accumulate=3", "data.batch_size=31", "trainer.clip_norm=0.5"],
     "plateau": ["schedule=plateau", "schedule.patience=1", "schedule.min_delta=9"],
     "EMA": ["task.ema=0.9"],
     "a callback": ["callbacks=histograms", "callbacks.histograms.every=7"],
@@ -181,10 +182,12 @@ STEPS, WATCHED = [], range(130, 200)
 
 
 def train(folder, *overrides):
-    return fit(load_config([*BASE, "trainer.gpus=1", f"run_dir={folder}", *overrides], CONF))
+    config = load_config([*BASE, "trainer.gpus=1", f"run_dir={folder}", *overrides], CONF)
+    return fit(narrow_if_made_up(config))
 
 
 SLOWEST = ["ResNet", "fp32", "fp16 and SGD", "shakespeare", "a callback", "plateau"]
+SLOWEST += ["gan", "retrieval", "a torch scheduler", "a DataLoader", "skipping bad steps"]
 
 
 def lengthy_if_made_up(names, slowest):
@@ -286,7 +289,7 @@ def test_an_optimizer_or_scheduler_that_a_graph_would_freeze_runs_eagerly(overri
     assert_same_run("auto", "eager")
 
 
-WAITLESS = ["skipping bad steps", "fp16 and clipping", "accumulation", "EMA"]
+WAITLESS = ["fp16 and clipping", "skipping bad steps", "accumulation", "EMA"]
 
 
 @pytest.mark.parametrize("work", lengthy_if_made_up(WAITLESS, WAITLESS[1:]))

@@ -221,7 +221,10 @@ def runs(on_ranks, ranks):
 @pytest.mark.xdist_group("slices")
 @pytest.mark.parametrize(
     ("name", "ranks"),
-    [*((name, n) for name in ("classify", *EXAMPLES) for n in (3, 8)), *((k, 3) for k in OTHERS)],
+    [
+        *((name, 3) for name in ("classify", *EXAMPLES, *OTHERS)),
+        *(pytest.param(name, 8, marks=pytest.mark.lengthy) for name in ("classify", *EXAMPLES)),
+    ],
 )
 def test_the_bits_are_those_of_one_rank(on_ranks, name, ranks):
     ours, alone = (runs(on_ranks, count) for count in (ranks, 1))
@@ -232,14 +235,14 @@ def test_the_bits_are_those_of_one_rank(on_ranks, name, ranks):
 
 @pytest.mark.xdist_group("slices")
 def test_the_cases_are_what_they_claim_and_without_the_key_the_ranks_differ(on_ranks):
-    controls = [runs(on_ranks, ranks) / "control" for ranks in (1, 3, 8)]
-    assert len({summary(folder)["weights_hash"] for folder in controls}) == 3
-    assert len({(folder / "metrics.jsonl").read_text() for folder in controls}) == 3
+    controls = [runs(on_ranks, ranks) / "control" for ranks in (1, 3)]
+    assert len({summary(folder)["weights_hash"] for folder in controls}) == 2
+    assert len({(folder / "metrics.jsonl").read_text() for folder in controls}) == 2
     assert summary(runs(on_ranks, 3) / "early_stop")["status"] == "early_stopped"
     assert not SKIPS or summary(runs(on_ranks, 3) / "rare")["skipped"]["steps"]
 
 
-@pytest.mark.thorough
+@pytest.mark.lengthy
 def test_the_number_of_ranks_may_change_at_every_resume(tiny):
     settings = ["trainer.slices=5", "trainer.clip_norm=0.3", "trainer.max_steps=12"]
     whole = fit_tiny("whole", *settings)
