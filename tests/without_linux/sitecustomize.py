@@ -9,10 +9,7 @@ import select
 import signal
 import sys
 from functools import partial
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-OWN = str(ROOT / "src"), str(ROOT / "scripts")
 FUNCTIONS = {
     os: "pipe2 memfd_create pidfd_open sched_getaffinity sched_setaffinity fdatasync posix_fadvise",
     signal: "sigtimedwait sigwaitinfo",
@@ -23,7 +20,10 @@ FUNCTIONS = {
 def is_ours(frame):
     while frame and "pathlib" in frame.f_code.co_filename:
         frame = frame.f_back
-    return bool(frame) and frame.f_code.co_filename.startswith(OWN)
+    file = frame.f_code.co_filename if frame else ""
+    if file.startswith((sys.prefix, sys.base_prefix)) or "/tests/" in file:
+        return False
+    return "/src/" in file or "/scripts/" in file  # some tests run a copy of the project
 
 
 def only_for_others(name, function):
