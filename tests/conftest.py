@@ -34,6 +34,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"start", "on_ranks", "unbroken", "once"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("thorough") and "tests/extras/" in item.nodeid:
+            item.add_marker(pytest.mark.lengthy)  # CI has time only for an extra's main tests
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs CUDA"))
         if item.get_closest_marker("gpu") and not GPU:

@@ -104,6 +104,7 @@ def trainers_losses(model, lora, lr):
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("name", "lora", "lr"), [("lora", LORA, 1e-2), ("full", None, 1e-3)])
 def test_the_loss_follows_trainers_on_one_rank_and_on_two(on_ranks, model, name, lora, lr):
     theirs = trainers_losses(model, lora, lr)
