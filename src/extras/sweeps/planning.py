@@ -79,6 +79,8 @@ class Planner:
             with signals.interruptible():
                 request = self._request(checks.checked(node))
         except Refused as error:
+            if not values:  # it is the only trial
+                raise
             which = " ".join(lines([o for o in overrides if o.key_or_group in values]))
             raise Refused(f"In the trial {which}: {error}") from None
         return Trial(request, values, is_done=bool(request.existing and request.existing.done))

@@ -103,6 +103,7 @@ def test_a_failed_trial_ctrl_c_and_the_same_command_again(start, unbroken):
     ("override", "named"),
     [
         ("optimizer.lr=0.1,-1", "In the trial optimizer.lr=-1"),
+        ("optimizer.lr=-1", "Error: optimizer.lr"),
         ("data.batch_size=16,999", "In the trial data.batch_size=999"),
         ("seed=range(1000000)", "over 1000 trials"),
     ],
