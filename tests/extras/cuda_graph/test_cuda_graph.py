@@ -31,6 +31,7 @@ from tests.nccl import by_hand, two_ranks
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 SMALL = ["data.batch_size=8", "trainer.eval_samples=8"]
+UNEVEN_BATCH = f"data.batch_size={31 if GPU == 'spare' else 127}"
 BASE = [
     "trainer.max_steps=30",
     "trainer.val_every=12",
@@ -51,7 +52,7 @@ WORK = {
     "fp32": ["trainer.precision=fp32"],
     "fp16 and clipping": ["trainer.precision=fp16", "trainer.clip_norm=0.5"],
     "fp16 and SGD": ["trainer.precision=fp16", "optimizer=sgd"],
-    "accumulation": ["trainer.accumulate=3", "data.batch_size=31", "trainer.clip_norm=0.5"],
+    "accumulation": ["trainer.accumulate=3", UNEVEN_BATCH, "trainer.clip_norm=0.5"],
     "plateau": ["schedule=plateau", "schedule.patience=1", "schedule.min_delta=9"],
     "EMA": ["task.ema=0.9"],
     "a callback": ["callbacks=histograms", "callbacks.histograms.every=7"],

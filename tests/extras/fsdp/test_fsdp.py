@@ -89,18 +89,13 @@ def on_three(on_ranks):
 
 
 @pytest.fixture
-def beside_ddp(on_ranks):
+def runs(on_ranks):
     calls = {}
     for name, words in LIKE_DDP.items():
         fault = {"what": "nan", "rank": 1, "step": 4} if name == "nan" and SKIPS else {}
         calls[name] = {"overrides": words, "fault": fault}
         calls[f"{name}-ddp"] = {"overrides": [*words, "trainer.strategy=ddp"], "fault": fault}
-    return on_ranks("beside-ddp", 2, calls)
-
-
-@pytest.fixture
-def runs(on_ranks):
-    calls = {how: deep(f"+task.how={how}", task=sharded.Misbehaves) for how in FAILURES}
+    calls |= {how: deep(f"+task.how={how}", task=sharded.Misbehaves) for how in FAILURES}
     calls |= {how: deep(f"+task.how={how}", task=sharded.WritesToShards) for how in LOST_WRITES}
     for name, words in conformance.calls(RESUMED).items():
         calls[name] = [*words, FSDP]
@@ -165,17 +160,16 @@ def test_two_copies_of_two_shards_match_a_plain_loop_and_cannot_drift_apart(on_r
     assert "copies of the model have drifted apart" in curve.error_of(runs, "drifts")
 
 
-@pytest.mark.lengthy
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LIKE_DDP)
-def test_a_run_gives_ddps_weights_and_metrics(beside_ddp, name):
-    assert curve.error_of(beside_ddp, name) is None
-    assert curve.error_of(beside_ddp, f"{name}-ddp") is None
-    ours, theirs = checkpoint(beside_ddp / name), checkpoint(beside_ddp / f"{name}-ddp")
+def test_a_run_gives_ddps_weights_and_metrics(runs, name):
+    assert curve.error_of(runs, name) is None and curve.error_of(runs, f"{name}-ddp") is None
+    ours, theirs = checkpoint(runs / name), checkpoint(runs / f"{name}-ddp")
     assert (ours["format"], theirs["format"]) == (2, 1) and "shards" not in theirs
     tolerance = {"bf16": 2e-2, "fp16": 2e-3, "scalar_first": 2e-3}.get(name, 1e-5)
     for part in ("model", "task"):
         torch.testing.assert_close(ours[part], dict(theirs[part]), rtol=0, atol=tolerance)
-    ours, theirs = load_run(beside_ddp / name), load_run(beside_ddp / f"{name}-ddp")
+    ours, theirs = load_run(runs / name), load_run(runs / f"{name}-ddp")
     for line, other in zip(ours.history, theirs.history, strict=True):
         assert line == pytest.approx(other, abs=10 * tolerance)
     assert ours.metrics == pytest.approx(theirs.metrics, abs=10 * tolerance)
@@ -188,14 +182,14 @@ def test_other_peoples_code_gives_its_plain_loops_result_and_resumes_exactly(run
     conformance.test_a_resumed_run_is_the_unbroken_one(runs, name)
 
 
-@pytest.mark.lengthy
-def test_the_cases_are_what_they_claim(beside_ddp):
+@pytest.mark.thorough
+def test_the_cases_are_what_they_claim(runs):
     for name, kind in (("generates", "Parameter"), ("too_large", "_Absent")):
-        assert {note["kind"] for note in read_notes(beside_ddp / f"{name}-notes", "kind")} == {kind}
-    assert {note["rank"] for note in read_notes(beside_ddp / "one_batch-notes", "kind")} == {0}
-    assert not SKIPS or summary(beside_ddp / "nan")["skipped"]["steps"] == [4]
-    assert "in Python" not in (beside_ddp / "recurrent/log.txt").read_text()
-    assert "Every rank builds the whole model" in (beside_ddp / "whole_build/log.txt").read_text()
+        assert {note["kind"] for note in read_notes(runs / f"{name}-notes", "kind")} == {kind}
+    assert {note["rank"] for note in read_notes(runs / "one_batch-notes", "kind")} == {0}
+    assert not SKIPS or summary(runs / "nan")["skipped"]["steps"] == [4]
+    assert "in Python" not in (runs / "recurrent/log.txt").read_text()
+    assert "Every rank builds the whole model" in (runs / "whole_build/log.txt").read_text()
 
 
 def test_only_rank_0_builds_the_weights_and_then_no_rank_holds_any_whole(on_three):

@@ -234,15 +234,16 @@ def test_the_bits_are_those_of_one_rank(on_ranks, name, ranks):
 
 
 @pytest.mark.xdist_group("slices")
-def test_the_cases_are_what_they_claim_and_without_the_key_the_ranks_differ(on_ranks):
-    controls = [runs(on_ranks, ranks) / "control" for ranks in (1, 3)]
-    assert len({summary(folder)["weights_hash"] for folder in controls}) == 2
-    assert len({(folder / "metrics.jsonl").read_text() for folder in controls}) == 2
+@pytest.mark.parametrize("counts", [(1, 3), pytest.param((1, 3, 8), marks=pytest.mark.lengthy)])
+def test_the_cases_are_what_they_claim_and_without_the_key_the_ranks_differ(on_ranks, counts):
+    controls = [runs(on_ranks, ranks) / "control" for ranks in counts]
+    assert len({summary(folder)["weights_hash"] for folder in controls}) == len(counts)
+    assert len({(folder / "metrics.jsonl").read_text() for folder in controls}) == len(counts)
     assert summary(runs(on_ranks, 3) / "early_stop")["status"] == "early_stopped"
     assert not SKIPS or summary(runs(on_ranks, 3) / "rare")["skipped"]["steps"]
 
 
-@pytest.mark.lengthy
+@pytest.mark.thorough
 def test_the_number_of_ranks_may_change_at_every_resume(tiny):
     settings = ["trainer.slices=5", "trainer.clip_norm=0.3", "trainer.max_steps=12"]
     whole = fit_tiny("whole", *settings)

@@ -76,7 +76,7 @@ def test_it_keeps_the_best_means_and_a_survivor_has_the_bits_of_an_unpaused_run(
     assert_same_run(pruned, alone[RATES[0], 1].folder)
 
 
-@pytest.mark.lengthy
+@pytest.mark.thorough
 def test_a_pause_between_validations_sways_neither_a_plateau_nor_the_best_checkpoint(start):
     settings = ["trainer.gpus=2", "schedule=plateau", "schedule.patience=1", "+early_stop=accuracy"]
     start(*HALVING, *settings, "optimizer.lr=0,1e-9,0.02", "halving.first_step=3").ends()

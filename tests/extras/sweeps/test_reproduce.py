@@ -49,7 +49,6 @@ def train(start):
     return lambda *words, **options: start(sys.executable, "src/train.py", *own, *words, **options)
 
 
-@pytest.mark.lengthy
 def test_a_run_comes_out_the_same_with_every_change_of_its_resumes(start, train):
     first = train("trainer.gpus=2", fault={"what": "terminate", "step": 17, "rank": 0})
     first.ends(128 + signal.SIGTERM)

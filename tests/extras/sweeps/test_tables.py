@@ -233,7 +233,7 @@ class Task(kit.Scripted):
 """
 
 
-@pytest.mark.lengthy
+@pytest.mark.thorough
 def test_other_code_and_other_data_are_named_and_diff_shows_where(start, capsys):
     Path("own.py").write_text(OWN)
     Path("data_seed").write_text("0")
